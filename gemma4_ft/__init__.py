@@ -1,0 +1,1 @@
+"""Gemma 4 training data and LoRA training."""

@@ -1,0 +1,1 @@
+"""Steps to token ids, loss masks and prefix trees."""

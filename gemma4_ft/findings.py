@@ -1,0 +1,59 @@
+"""What the stages say about a record. Each code is declared beside the check that raises it."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Literal
+
+from gemma4_ft.errors import Gemma4Error
+
+Severity = Literal["error", "warning"]
+
+
+@dataclass(frozen=True, slots=True)
+class Code:
+    """A kind of fault. `name` is stable, since scripts depend on it; `remedy` is the way out, as a sentence."""
+
+    name: str
+    severity: Severity
+    remedy: str
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    file: str
+    line: int
+    code: str
+    severity: Severity
+    message: str
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}  {self.severity}  {self.code}\n  {self.message}\n  {self.remedy}"
+
+
+class RecordStopped(Gemma4Error):
+    """A record goes no further: it is rejected if the code is an error, and dropped if it is a warning."""
+
+    def __init__(self, code: Code, message: str) -> None:
+        super().__init__(code, message)
+        self.code, self.message = code, message
+
+    def __str__(self) -> str:
+        return f"{self.message} {self.code.remedy}"
+
+
+@dataclass(slots=True)
+class Notes:
+    """The findings about one record, and counts of what was done to it on purpose."""
+
+    file: str = "<record>"
+    line: int = 1
+    findings: list[Finding] = field(default_factory=list)
+    counts: Counter[str] = field(default_factory=Counter)
+
+    def add(self, code: Code, message: str) -> None:
+        self.findings.append(Finding(self.file, self.line, code.name, code.severity, message, code.remedy))
+
+    @property
+    def rejected(self) -> bool:
+        return any(finding.severity == "error" for finding in self.findings)

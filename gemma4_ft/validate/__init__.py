@@ -1,0 +1,1 @@
+"""Checks of conversations and of whole datasets."""
