@@ -9,7 +9,18 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gemma4_ft.conversation import Conversation, Media, Message, Model, System, User
-from gemma4_ft.format.control import BOS, CHANNEL_END, PLACEHOLDERS, RESULT, THINK, THOUGHT_OPEN, TURN, TURN_END, spell
+from gemma4_ft.format.control import (
+    BOS,
+    CHANNEL_END,
+    MARK,
+    PLACEHOLDERS,
+    RESULT,
+    THINK,
+    THOUGHT_OPEN,
+    TURN,
+    TURN_END,
+    spell,
+)
 from gemma4_ft.format.options import Author, FormatOptions
 from gemma4_ft.format.structures import write_call, write_declaration, write_result
 
@@ -128,12 +139,11 @@ class _History:
 
     def add(self, index: int) -> None:
         if not isinstance(self.messages[index], User):
-            self.spans += self._message(index, past=False)
+            self._extend(self._message(index, past=False))
             return
-        del self.spans[self._turn_span :]
-        self._unchanged = min(self._unchanged, self._turn_span)
+        self._cut(self._turn_span)
         for earlier in range(self._turn_message, index + 1):
-            self.spans += self._message(earlier, past=True)
+            self._extend(self._message(earlier, past=True))
         self._turn_message, self._turn_span = index + 1, len(self.spans)
 
     def take_changes(self) -> tuple[int, list[Span]]:
@@ -155,6 +165,17 @@ class _History:
         if last is None or (last.calls and not (last.results and last.text.strip())):
             return []
         return [_TURN_END, _NEWLINE]
+
+    def _cut(self, length: int) -> None:
+        del self.spans[length:]
+        self._unchanged = min(self._unchanged, length)
+
+    def _extend(self, spans: list[Span]) -> None:
+        if spans and self.spans[-1].author is Author.ANSWER and not MARK.match(spans[0].text):
+            # Text beside a call runs straight into the next answer, and one token may cover the seam.
+            spans[0] = Span(Author.ANSWER, self.spans[-1].text + spans[0].text, spans[0].message)
+            self._cut(len(self.spans) - 1)
+        self.spans += spans
 
     def _model_at(self, index: int) -> Model | None:
         message = self.messages[index] if index >= 0 else None
