@@ -1,1 +1,58 @@
-"""Gemma 4 training data and LoRA training."""
+"""Gemma 4 training data and LoRA training. Names load on first use, so data work never waits for torch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gemma4_ft.conversation import Call, Conversation, Media, Model, Result, System, User
+    from gemma4_ft.errors import Gemma4Error
+    from gemma4_ft.findings import Finding
+    from gemma4_ft.format.options import FormatOptions
+    from gemma4_ft.format.parse import parse_completion, parse_text
+    from gemma4_ft.pipeline.convert import convert_data
+    from gemma4_ft.pipeline.single import read_conversations, render
+    from gemma4_ft.pipeline.summary import InvalidData, Summary
+    from gemma4_ft.pipeline.validation import validate_data
+    from gemma4_ft.read import ReadOptions
+
+__all__ = [
+    "Call",
+    "Conversation",
+    "Finding",
+    "FormatOptions",
+    "Gemma4Error",
+    "InvalidData",
+    "Media",
+    "Model",
+    "ReadOptions",
+    "Result",
+    "Summary",
+    "System",
+    "User",
+    "convert_data",
+    "parse_completion",
+    "parse_text",
+    "read_conversations",
+    "render",
+    "validate_data",
+]
+
+_MODULES = {
+    "conversation": ("Call", "Conversation", "Media", "Model", "Result", "System", "User"),
+    "errors": ("Gemma4Error",),
+    "findings": ("Finding",),
+    "format.options": ("FormatOptions",),
+    "format.parse": ("parse_completion", "parse_text"),
+    "pipeline.convert": ("convert_data",),
+    "pipeline.single": ("read_conversations", "render"),
+    "pipeline.summary": ("InvalidData", "Summary"),
+    "pipeline.validation": ("validate_data",),
+    "read": ("ReadOptions",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

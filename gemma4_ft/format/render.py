@@ -103,15 +103,6 @@ def render_whole(conversation: Conversation, style: Style) -> list[Span]:
     return history.spans + history.closing(len(conversation.messages) - 1)
 
 
-def expand(steps: Iterable[Step]) -> Iterator[tuple[Step, list[Span]]]:
-    """Each step with its whole prompt."""
-    spans: list[Span] = []
-    for step in steps:
-        prompt = spans[: step.shared] + step.context
-        yield step, prompt
-        spans = prompt + step.completion
-
-
 def text_of(spans: Iterable[Span]) -> str:
     return spell("".join([span.text for span in spans]))
 

@@ -1,0 +1,30 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from gemma4_ft.cli.options import format_options, model_option, read_options, workers_option
+from gemma4_ft.pipeline.convert import convert_data, rejected_path
+from gemma4_ft.pipeline.kinds import KINDS
+from gemma4_ft.report.findings import print_summary
+
+
+@click.command("convert")
+@click.argument("data", nargs=-1, required=True)
+@model_option
+@click.option("--output", "-o", required=True, type=Path, help="A folder for tokens and tree, else a JSONL file.")
+@click.option("--to", type=click.Choice(KINDS), default="tokens", show_default=True, help="The kind of output.")
+@click.option("--skip-invalid", is_flag=True, help="Write the good records, and the others to OUTPUT.rejected.jsonl.")
+@click.option("--overwrite", is_flag=True, help="Replace earlier output.")
+@format_options
+@read_options
+@workers_option
+def command(data: tuple[str, ...], output: Path, to: str, **settings: Any) -> None:
+    """Turn DATA into Gemma 4 training sequences."""
+    summary = convert_data(list(data), output, to=to, progress=True, **settings)
+    print_summary(summary)
+    click.echo(f"Wrote {output}.")
+    if summary.statuses["rejected"]:
+        click.echo(f"The rejected records and their reasons are in {rejected_path(output)}.")
+    if to == "tokens":
+        click.echo("To train on it with plain TRL, set max_length=None, or TRL cuts every row at 1,024 tokens.")

@@ -1,0 +1,69 @@
+"""Options that several commands share."""
+
+from collections.abc import Callable
+from dataclasses import fields
+from functools import wraps
+from typing import Any, Literal, get_args, get_origin
+
+import click
+
+from gemma4_ft.format.options import FormatOptions
+from gemma4_ft.read import ReadOptions
+
+Command = Callable[..., None]
+
+_FORMAT_HELP = {
+    "thinking": "auto: a conversation with any thought gets <|think|>. off removes thoughts.",
+    "empty_thought": "The untrained empty channel of non-thinking steps. auto follows the model's template.",
+    "preserve_thinking": "Keep the thoughts before calls in earlier turns.",
+    "train_on": "Roles with loss, from thought,answer,call (the default) and system,user,result.",
+    "last_turn_only": "Train only the steps after the last user message.",
+    "system": "Text to put before the system prompt.",
+    "tools": "A file of declarations (OpenAI or MCP) for records that have none.",
+    "results": "Turn JSON strings in tool results into objects, or objects into strings.",
+    "call_text": "Keep or drop text that comes with a call.",
+    "control_text": "literal: control-token spelling in model text is ordinary characters.",
+    "max_length": "The most tokens in a step. Default: the model's context. Nothing is ever cut.",
+    "overlong": "What a longer step gives.",
+    "template": "current: use today's format though the checkpoint has an older template.",
+}
+
+model_option = click.option("--model", "-m", help="A Hub name, a checkpoint folder, or tiny.")
+workers_option = click.option("--workers", type=click.IntRange(1), help="Processes to use. Default: one for each core.")
+
+
+def format_options(command: Command) -> Command:
+    """Add every field of `FormatOptions` as a flag, and pass them on as `options`."""
+
+    @wraps(command)
+    def run(**arguments: Any) -> None:
+        given = {name: value for name in _FORMAT_HELP if (value := arguments.pop(name)) is not None}
+        command(options=FormatOptions(**given), **arguments)
+
+    decorated: Command = run
+    for option in reversed(fields(FormatOptions)):
+        settings: dict[str, Any] = {"help": _FORMAT_HELP[option.name]}
+        if get_origin(option.type) is Literal:
+            settings |= {"type": click.Choice(get_args(option.type)), "default": option.default, "show_default": True}
+        elif option.type is bool:
+            settings["is_flag"] = True
+        elif int in get_args(option.type):
+            settings["type"] = int
+        decorated = click.option(f"--{option.name.replace('_', '-')}", **settings)(decorated)
+    return decorated
+
+
+def read_options(command: Command) -> Command:
+    """Add `--where` and `--map`, and pass them on as `reading`."""
+
+    @click.option("--where", multiple=True, metavar="CONDITION", help="Use only rows that meet it, e.g. 'reward>=1'.")
+    @click.option("--map", "columns", multiple=True, metavar="PART=COLUMN", help="Name a column, e.g. user=Frage.")
+    @wraps(command)
+    def run(where: tuple[str, ...], columns: tuple[str, ...], **arguments: Any) -> None:
+        pairs = [pair.partition("=") for text in columns for pair in text.split(",")]
+        if not all(part and column for part, _, column in pairs):
+            raise click.UsageError("--map takes PART=COLUMN pairs, for instance --map user=question,assistant=reply.")
+        mapping = {part.strip(): column.strip() for part, _, column in pairs}
+        command(reading=ReadOptions(where=where, map=mapping), **arguments)
+
+    return run

@@ -1,0 +1,81 @@
+"""One conversation's steps as ids and loss marks, in space linear in the conversation."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gemma4_ft.encode.masks import ID_BYTES, MarkedStep, StepSize
+from gemma4_ft.format.options import Author
+
+MASKED = -100
+_MARK = [bytes([author]) for author in Author]
+
+
+@dataclass(slots=True)
+class Tree:
+    """`ids` holds each step's own tokens in turn. `trained` has, for each, its `Author` if trained and else 0."""
+
+    ids: NDArray[np.int32]
+    trained: NDArray[np.uint8]
+    steps: list[StepSize]
+
+    def branches(self) -> Iterator[tuple[StepSize, slice]]:
+        """Each step, and where its own tokens lie."""
+        start = 0
+        for step in self.steps:
+            yield step, slice(start, start := start + step.length - step.shared)
+
+    def sequences(self) -> Iterator[tuple[StepSize, NDArray[np.int32], NDArray[np.uint8]]]:
+        """Each step's whole ids, with the marks of the tokens that this step trains."""
+        ids = self.ids[:0]
+        for step, own in self.branches():
+            ids = np.concatenate([ids[: step.shared], self.ids[own]])
+            yield step, ids, np.concatenate([np.zeros(step.shared, np.uint8), self.trained[own]])
+
+    def rows(self) -> Iterator[tuple[NDArray[np.int32], NDArray[np.int32]]]:
+        """Flat `input_ids` and `labels` for other trainers. A step joins the latest row if that is its prefix."""
+        ids, start = self.ids[:0], 0
+        branches = list(self.branches())
+        first = 0
+        for number, (step, own) in enumerate(branches):
+            if number + 1 < len(branches) and branches[number + 1][0].shared == step.length:
+                continue
+            shared, part = branches[first][0].shared, slice(start, own.stop)
+            ids = np.concatenate([ids[:shared], self.ids[part]])
+            if self.trained[part].any():
+                labels = np.full(len(ids), MASKED, np.int32)
+                np.copyto(labels[shared:], self.ids[part], where=self.trained[part] > 0)
+                yield ids, labels
+            first, start = number + 1, own.stop
+
+
+def build_tree(steps: list[MarkedStep]) -> Tree:
+    marks = [
+        _MARK[span.author if trained else 0] * (len(ids) // ID_BYTES)
+        for step in steps
+        for span, trained, ids in zip(step.spans, step.trained, step.ids, strict=True)
+    ]
+    ids = np.frombuffer(b"".join([ids for step in steps for ids in step.ids]), np.int32)
+    return Tree(ids, np.frombuffer(b"".join(marks), np.uint8), [step.size for step in steps])
+
+
+def tree_of_rows(rows: Iterable[tuple[NDArray[np.int32], NDArray[np.int32]]]) -> Tree:
+    """The tree of one conversation's flat rows. They do not say who wrote a token, so all count as answer."""
+    previous, ids, trained, steps = np.zeros(0, np.int32), [], [], []
+    for row, labels in rows:
+        labelled = labels != MASKED
+        prompt = int(labelled.argmax())
+        shared = common_length(previous, row[:prompt])
+        ids.append(row[shared:])
+        trained.append(labelled[shared:] * np.uint8(Author.ANSWER))
+        steps.append(StepSize(shared, prompt, len(row)))
+        previous = row
+    return Tree(np.concatenate(ids), np.concatenate(trained), steps)
+
+
+def common_length(first: NDArray[np.integer], second: NDArray[np.integer]) -> int:
+    length = min(len(first), len(second))
+    differs = first[:length] != second[:length]
+    return int(differs.argmax()) if differs.any() else length

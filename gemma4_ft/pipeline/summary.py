@@ -1,0 +1,51 @@
+"""What a pass over a dataset found."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from gemma4_ft.errors import Gemma4Error
+from gemma4_ft.findings import Finding
+from gemma4_ft.pipeline.stream import Outcome
+
+
+@dataclass
+class Summary:
+    """`findings` holds the first `examples` of each code, or all if that is None; `codes` counts every one."""
+
+    examples: int | None = None
+    records: int = 0
+    errors: int = 0
+    warnings: int = 0
+    statuses: Counter[str] = field(default_factory=Counter)
+    codes: Counter[str] = field(default_factory=Counter)
+    counts: Counter[str] = field(default_factory=Counter)
+    findings: list[Finding] = field(default_factory=list)
+
+    @property
+    def kept(self) -> int:
+        return self.statuses["kept"]
+
+    def add(self, outcome: Outcome[Any]) -> None:
+        self.records += 1
+        self.statuses[outcome.status] += 1
+        for name, count in outcome.notes.counts.items():
+            self.counts[name] += count
+        for finding in outcome.notes.findings:
+            self.add_finding(finding)
+
+    def add_finding(self, finding: Finding) -> None:
+        self.codes[finding.code] += 1
+        self.errors += finding.severity == "error"
+        self.warnings += finding.severity == "warning"
+        if self.examples is None or self.codes[finding.code] <= self.examples:
+            self.findings.append(finding)
+
+
+class InvalidData(Gemma4Error):
+    """The data cannot be used as it is. `summary` has the findings."""
+
+    def __init__(self, conclusion: str, summary: Summary) -> None:
+        errors = [finding for finding in summary.findings if finding.severity == "error"] or summary.findings
+        super().__init__("\n".join([*map(str, errors[:3]), conclusion]))
+        self.conclusion, self.summary = conclusion, summary

@@ -1,0 +1,50 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+os.environ["HF_HUB_OFFLINE"] = "1"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["GEMMA4_FT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["HF_DATASETS_CACHE"] = str(tmp_path_factory.mktemp("datasets"))
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of outside test data: public corpora, the published configs and tokenizer, and the yardstick."""
+    if not os.environ.get("GEMMA4_FT_TEST_DATA"):
+        pytest.skip("GEMMA4_FT_TEST_DATA is not set")
+    return Path(os.environ["GEMMA4_FT_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def hub(shared, tmp_path_factory):
+    """Maps a size such as "E2B" to its published checkpoint folder, without weights."""
+    folder = tmp_path_factory.mktemp("hub")
+    subprocess.run([sys.executable, "-B", shared / "tools" / "unpack_hub.py", folder], check=True)
+    return {path.name.removeprefix("gemma-4-").removesuffix("-it"): path for path in folder.glob("gemma-4-*")}
+
+
+@pytest.fixture(scope="session")
+def serving_view(shared):
+    """The yardstick: prompts and completions from Google's own template."""
+    import runpy
+
+    return runpy.run_path(str(shared / "tools" / "serving_view.py"))["steps"]
+
+
+@pytest.fixture
+def cli():
+    """Run the command in this process. An exception that would print a traceback fails the test."""
+    from click.testing import CliRunner
+
+    from gemma4_ft.cli import main
+
+    return lambda *arguments, **settings: CliRunner().invoke(
+        main, [str(argument) for argument in arguments], catch_exceptions=False, **settings
+    )
