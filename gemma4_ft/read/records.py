@@ -5,14 +5,21 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gemma4_ft.conversation import Json
+from gemma4_ft.findings import RecordStopped
+from gemma4_ft.read.columns import part_named
+from gemma4_ft.read.selection import parse_condition
 
 
 class Record(NamedTuple):
-    """One row of input. `raw` is a decoded value, or bytes of JSON, so that a worker process can decode them."""
+    """One row of input. `raw` is a decoded value, or bytes of JSON, so that a worker process can decode them.
+
+    `fault` is what the container found wrong with the row. `decode_record` raises it.
+    """
 
     file: str
     line: int
     raw: bytes | Json
+    fault: RecordStopped | None = None
 
 
 @dataclass(frozen=True)
@@ -21,3 +28,9 @@ class ReadOptions:
 
     where: tuple[str, ...] = ()
     map: Mapping[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for condition in self.where:
+            parse_condition(condition)
+        for name in self.map:
+            part_named(name)

@@ -1,0 +1,117 @@
+"""Draft turns to a conversation. Whatever the dialect, the rules of order are applied here."""
+
+import re
+
+from gemma4_ft.conversation import Media, Message, Model, System, User
+from gemma4_ft.findings import Code, Notes
+from gemma4_ft.read.draft import UNSUPPORTED_CONTENT, DraftCall, Turn
+from gemma4_ft.read.pairing import pair, report_unanswered
+
+NO_ANSWER = Code("no-answer", "error", "Add the model's answer. If it is in another column, name that with --map.")
+EMPTY_ANSWER = Code("empty-answer", "error", "Write the answer, or remove the message.")
+UNANSWERED = Code("unanswered-message", "warning", "Add the answer if it should be trained.")
+UNCLOSED_THOUGHT = Code("unclosed-thought", "error", "Close the thought before the answer.")
+MIXED_WEIGHTS = Code("mixed-weights", "warning", "Give the messages of one step the same weight.")
+
+_THOUGHT = re.compile(r"\s*(<think>|<thinking>|<\|channel>(?:thought\b)?|<\|begin_of_thought\|>)")
+_CLOSERS = {"<think>": "</think>", "<thinking>": "</thinking>", "<|begin_of_thought|>": "<|end_of_thought|>"}
+_SOLUTION = re.compile(r"\s*<\|begin_of_solution\|>(.*)<\|end_of_solution\|>\s*", re.DOTALL)
+
+
+def assemble(turns: list[Turn], notes: Notes) -> list[Message]:
+    end = len(turns)
+    while end and turns[end - 1].role in ("user", "system"):
+        end -= 1
+    if not end:
+        if not notes.rejected:
+            notes.add(NO_ANSWER, "The record has no message from the model, so there is nothing to train.")
+        return [_input(turn, notes) for turn in turns]
+    if end < len(turns):
+        notes.add(UNANSWERED, f"Nothing answers message {turns[end].number}, so the record is read up to there.")
+    messages: list[Message] = []
+    at = 0
+    while at < end:
+        turn = turns[at]
+        if turn.role == "user" or turn.role == "system":
+            messages.append(_input(turn, notes))
+            at += 1
+            continue
+        start = at
+        while at < end and turns[at].role == "model":
+            at += 1
+        middle = at
+        while at < end and turns[at].role == "tool":
+            at += 1
+        if start == middle:
+            pair([], turns[middle:at], notes)
+            continue
+        step, calls = _step(turns[start:middle], notes)
+        if calls or middle < at:
+            step.results, unanswered = pair(calls, turns[middle:at], notes)
+            if unanswered and at < end:
+                report_unanswered(unanswered, turns[middle - 1].number, turns[at].number, notes)
+        messages.append(step)
+    return messages
+
+
+def _input(turn: Turn, notes: Notes) -> System | User:
+    if turn.role == "system":
+        return System(_text(turn, notes), turn.trained)
+    parts: list[str | Media] = []
+    for part in turn.parts:
+        if parts and isinstance(part, str) and isinstance(parts[-1], str):
+            parts[-1] += f"\n{part}"
+        else:
+            parts.append(part)
+    if len(parts) == 1 and isinstance(parts[0], str):
+        return User(parts[0], turn.trained)
+    return User(tuple(part for part in parts if part != "") or "", turn.trained)
+
+
+def _text(turn: Turn, notes: Notes) -> str:
+    if len(turn.parts) == 1 and isinstance(text := turn.parts[0], str):
+        return text
+    if any(isinstance(part, Media) for part in turn.parts):
+        notes.add(UNSUPPORTED_CONTENT, f"Message {turn.number} has media, which only users and tools can give.")
+    return "\n".join(part for part in turn.parts if isinstance(part, str))
+
+
+def _step(turns: list[Turn], notes: Notes) -> tuple[Model, list[DraftCall]]:
+    """Consecutive model messages are one step."""
+    step = Model()
+    calls: list[DraftCall] = []
+    for turn in turns:
+        thought, text = turn.thought, _text(turn, notes)
+        if opener := _THOUGHT.match(text):
+            inline, text = _split_thought(text, opener, turn.number, notes)
+            thought = thought if inline == thought else _join(thought, inline)
+        if thought:
+            step.thought = _join(step.thought, thought)
+        if text and not text.isspace():
+            step.text = _join(step.text, text)
+        if turn.calls:
+            calls += turn.calls
+            step.calls += [drafted.call for drafted in turn.calls]
+        step.summary = turn.summary or step.summary
+        step.trained &= turn.trained
+    number = turns[-1].number
+    if not step.trained and any(turn.trained for turn in turns):
+        notes.add(MIXED_WEIGHTS, f"Messages {turns[0].number} to {number} are one step. Part is off, so all of it is.")
+    if not (step.text or calls):
+        lack = "a thought but no answer" if step.thought else "neither text nor a call"
+        notes.add(EMPTY_ANSWER, f"Message {number} has {lack}. The model would learn to say nothing.")
+    return step, calls
+
+
+def _split_thought(text: str, opener: re.Match[str], number: int, notes: Notes) -> tuple[str, str]:
+    closer = _CLOSERS.get(opener[1], "<channel|>")
+    thought, closed, rest = text[opener.end() :].partition(closer)
+    if not closed:
+        notes.add(UNCLOSED_THOUGHT, f"Message {number} opens a thought with {opener[1]}, but has no {closer}.")
+        return "", "?"
+    solution = _SOLUTION.fullmatch(rest)
+    return thought.strip(), solution[1].strip() if solution else rest.lstrip()
+
+
+def _join(first: str, second: str) -> str:
+    return f"{first.rstrip()}\n\n{second.lstrip()}" if first and second else first or second

@@ -1,0 +1,76 @@
+"""Parquet and Arrow files, and the datasets of the `datasets` library. Lines are numbers of rows, from 1."""
+
+from collections.abc import Iterable, Iterator
+from typing import IO, Any
+
+from gemma4_ft.conversation import Json
+from gemma4_ft.errors import Gemma4Error, UsageError
+from gemma4_ft.read.records import Record
+from gemma4_ft.read.values import parse
+
+_BATCH_ROWS = 256
+
+
+def arrow_records(stream: IO[bytes], file: str, parquet: bool) -> Iterator[Record]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        if parquet:
+            batches = pq.ParquetFile(stream, buffer_size=2**20).iter_batches(_BATCH_ROWS, use_threads=False)
+        else:
+            is_file = stream.read(6) == b"ARROW1"
+            stream.seek(0)
+            reader = pa.ipc.open_file(stream) if is_file else pa.ipc.open_stream(stream)
+            batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
+        yield from _records(batches, file)
+    except (pa.ArrowException, UnicodeDecodeError) as error:
+        raise Gemma4Error(f"{file} cannot be read as {'Parquet' if parquet else 'Arrow'}: {error}") from None
+
+
+def dataset_records(dataset: Any, file: str) -> Iterator[Record]:
+    """The rows as they are stored, so that pictures and sounds are not decoded."""
+    if isinstance(dataset, dict):
+        if len(dataset) != 1:
+            raise UsageError(f"The dataset has the splits {', '.join(map(str, dataset))}. Give one of them.")
+        (dataset,) = dataset.values()
+    if getattr(dataset, "format", {}).get("type") == "custom" or not hasattr(dataset, "data"):
+        rows = dataset.decode(False) if hasattr(dataset, "decode") and dataset.features else dataset
+        return (Record(file, line, row) for line, row in enumerate(rows, 1))
+    return _records(dataset.with_format("arrow").iter(_BATCH_ROWS), file)
+
+
+def hub_records(name: str, config: str | None, split: str, file: str) -> Iterator[Record]:
+    import datasets
+
+    try:
+        dataset = datasets.load_dataset(name, config, split=split)
+    except Exception as error:  # The library raises a dozen kinds, from itself and from its HTTP client.
+        reason = str(error).strip().partition("\n")[0]
+        raise UsageError(f"{file} is not a file here, and the Hub did not give it as a dataset: {reason}") from None
+    return dataset_records(dataset, file)
+
+
+def _records(batches: Iterable[Any], file: str) -> Iterator[Record]:
+    line = 0
+    for batch in batches:
+        with_json = [column for column in batch.schema if "arrow.json" in str(column.type)]
+        for row in batch.to_pylist(maps_as_pydicts="lossy"):
+            line += 1
+            for column in with_json:
+                row[column.name] = _open_json(row[column.name], column.type)
+            yield Record(file, line, row)
+
+
+def _open_json(value: Json, kind: Any) -> Json:
+    """Arrow's JSON type, in which `datasets` keeps values of mixed shape, comes out of a table as strings."""
+    if isinstance(value, str) and getattr(kind, "extension_name", "") == "arrow.json":
+        try:
+            return parse(value)
+        except (ValueError, Gemma4Error):
+            return value
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_open_json(item, kind.value_type) for item in value]
+    if isinstance(value, dict) and hasattr(kind, "fields"):
+        return {field.name: _open_json(value[field.name], field.type) for field in kind.fields}
+    return value
