@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from gemma4_ft.format.options import FormatOptions
     from gemma4_ft.format.parse import parse_completion, parse_text
     from gemma4_ft.pipeline.convert import convert_data
+    from gemma4_ft.pipeline.inspection import Inspector
     from gemma4_ft.pipeline.single import read_conversations, render
     from gemma4_ft.pipeline.summary import InvalidData, Summary
     from gemma4_ft.pipeline.validation import validate_data
@@ -21,6 +22,7 @@ __all__ = [
     "Finding",
     "FormatOptions",
     "Gemma4Error",
+    "Inspector",
     "InvalidData",
     "Media",
     "Model",
@@ -44,6 +46,7 @@ _MODULES = {
     "format.options": ("FormatOptions",),
     "format.parse": ("parse_completion", "parse_text"),
     "pipeline.convert": ("convert_data",),
+    "pipeline.inspection": ("Inspector",),
     "pipeline.single": ("read_conversations", "render"),
     "pipeline.summary": ("InvalidData", "Summary"),
     "pipeline.validation": ("validate_data",),

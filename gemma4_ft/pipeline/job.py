@@ -21,6 +21,8 @@ OVERLONG_DROPPED = Code("overlong-dropped", "warning", "Raise --max-length to ke
 NOTHING_TO_TRAIN = Code("nothing-to-train", "warning", "Check its weights and --train-on, or remove the record.")
 MEDIA_UNSUPPORTED = Code("media-unsupported", "error", "Remove the media, or leave the record out with --skip-invalid.")
 
+_FIRST_COMPARED, _THEN_EVERY = 8, 2048
+
 
 @dataclass(slots=True)
 class Prepared:
@@ -91,9 +93,29 @@ class Job:
             notes.add(OVERLONG_DROPPED, problem)
         if not any(any(step.trained) for step in prepared.steps):
             raise RecordStopped(NOTHING_TO_TRAIN, "No token of this record would be trained, so it is dropped.")
-        notes.counts["steps"] += len(prepared.steps)
-        if prepared.style.thinking and (bare := sum(step.trained and not step.thought for step in conversation.steps)):
+        self._count(prepared, len(prepared.steps), notes)
+
+    def judge(self, prepared: Prepared, notes: Notes) -> None:
+        """Give the findings and counts of `render`, without rendering if they are certain."""
+        trained = [step for step in prepared.conversation.steps if step.trained]
+        if self.tokenizer is None:
+            for step in trained:
+                if (Author.CALL if step.calls else Author.ANSWER) in self.authors:  # its stop token is trained
+                    self._count(prepared, len(trained), notes)
+                    return
+        self.render(prepared, notes)
+
+    def _count(self, prepared: Prepared, steps: int, notes: Notes) -> None:
+        notes.counts["steps"] += steps
+        if prepared.style.thinking and (
+            bare := sum(step.trained and not step.thought for step in prepared.conversation.steps)
+        ):
             notes.counts["empty channels added to thinking steps"] += bare
+
+    def compare_sample(self, number: int, prepared: Prepared) -> None:
+        """Compare the first records with the template, and later ones now and then."""
+        if number < _FIRST_COMPARED or number % _THEN_EVERY == 0:
+            self.compare_with_template(prepared)
 
     def compare_with_template(self, prepared: Prepared) -> None:
         if self.template is not None:

@@ -1,17 +1,22 @@
 """What a pass over a dataset found."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from gemma4_ft.errors import Gemma4Error
 from gemma4_ft.findings import Finding
 from gemma4_ft.pipeline.stream import Outcome
+from gemma4_ft.validate.lengths import Lengths
 
 
 @dataclass
 class Summary:
-    """`findings` holds the first `examples` of each code, or all if that is None; `codes` counts every one."""
+    """`findings` holds the first `examples` of each code, or all if that is None; `codes` counts every one.
+
+    `on_finding` is told of every one too. `lengths` has each record's longest step, if a validation had a model.
+    """
 
     examples: int | None = None
     records: int = 0
@@ -21,6 +26,8 @@ class Summary:
     codes: Counter[str] = field(default_factory=Counter)
     counts: Counter[str] = field(default_factory=Counter)
     findings: list[Finding] = field(default_factory=list)
+    lengths: Lengths = field(default_factory=Lengths)
+    on_finding: Callable[[Finding], object] | None = field(default=None, repr=False, compare=False)
 
     @property
     def kept(self) -> int:
@@ -40,6 +47,8 @@ class Summary:
         self.warnings += finding.severity == "warning"
         if self.examples is None or self.codes[finding.code] <= self.examples:
             self.findings.append(finding)
+        if self.on_finding:
+            self.on_finding(finding)
 
 
 class InvalidData(Gemma4Error):
