@@ -46,6 +46,8 @@ def command(
     if html.is_dir() or html.resolve() in [file.resolve() for file in source_files(list(data)) or []]:
         raise UsageError(f"{html} is a folder or the input. Name a file for the page, such as report.html.")
     inspection = inspector.dataset(row, line, workers, progress=True)
-    write_inspection(inspection, ", ".join(data[:3]) + ", …" * (len(data) > 3), html)
+    write_inspection(
+        inspection, ", ".join(Path(name).name or name for name in data[:3]) + ", …" * (len(data) > 3), html
+    )
     print_summary(inspection.summary)
     click.echo(printable(f"Wrote {html}."))

@@ -1,5 +1,6 @@
 """One record's way from raw row to marked steps. Every command runs this same code."""
 
+import re
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -44,6 +45,8 @@ class Job:
         tokenize: bool = True,
     ) -> None:
         self.options, self.reading = options or FormatOptions(), reading or ReadOptions()
+        if self.options.system and re.search("[\ud800-\udfff]", self.options.system):
+            raise UsageError("--system is not valid Unicode. Give it as UTF-8 text.")
         self.checkpoint = model if model is None or isinstance(model, Checkpoint) else Checkpoint(model)
         self.tools = load_tools(Path(self.options.tools)) if self.options.tools else []
         self.authors = self.options.trained_authors

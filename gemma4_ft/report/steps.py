@@ -16,6 +16,7 @@ STATUS_NOTES = {
     "dropped": "This record is dropped.",
     "filtered": "This record is left out by --where.",
 }
+_REPEATED = 80
 _SPECIAL = re.compile(f"([{MARKS}]|{SPELLED.pattern})")
 
 
@@ -44,9 +45,8 @@ def shown_steps(view: RecordView, full: bool = False, longest_span: int | None =
     spans: list[Span] = []
     for number, step in enumerate(view.steps, 1):
         spans[step.shared :] = step.spans
-        # The last shared spans are repeated, to show where the step branches off.
-        start = 0 if full else max(step.shared - 1, 0)
-        while start and step.shared - start < 3 and len(spans[start - 1].text) < 200:
+        start = 0 if full else step.shared
+        if start and len(spans[start - 1].text) < _REPEATED:  # to show where the step branches off
             start -= 1
         flagged = zip(spans[start:], [False] * (step.shared - start) + step.trained, strict=True)
         blocks = [
@@ -56,6 +56,8 @@ def shown_steps(view: RecordView, full: bool = False, longest_span: int | None =
             for role, run in groupby(flagged, lambda pair: pair[0].author.name.lower() if pair[1] else "")
         ]
         if start:
+            if blocks[0].trained:
+                blocks.insert(0, Block(False, "", []))
             blocks[0].pieces.insert(0, Piece("note", f"[… as in step {number - 1} …]"))
         title = "Tokenised row" if view.tokenised else f"Step {number} of {len(view.steps)}"
         if step.size.length:

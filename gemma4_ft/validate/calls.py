@@ -3,6 +3,7 @@
 from gemma4_ft.conversation import Conversation, Json, Model
 from gemma4_ft.findings import Code, Notes
 from gemma4_ft.format.options import FormatOptions
+from gemma4_ft.read.draft import BAD_ARGUMENTS
 from gemma4_ft.validate.arguments import argument_faults
 from gemma4_ft.validate.declarations import (
     OLLAMA_DIFFERS,
@@ -23,6 +24,7 @@ STRUCTURED_RESULT = Code(
 
 
 def check_calls(conversation: Conversation, options: FormatOptions, notes: Notes) -> None:
+    unread = bool(notes.findings) and any(finding.code == BAD_ARGUMENTS.name for finding in notes.findings)
     schemas = None
     number = 0
     undeclared: dict[str, None] = {}
@@ -41,6 +43,8 @@ def check_calls(conversation: Conversation, options: FormatOptions, notes: Notes
             if call.name not in schemas:
                 undeclared[call.name] = None
                 continue
+            if not call.arguments and unread:
+                continue  # they could not be read, and that is already reported
             for code, fault in argument_faults(call.arguments, schemas[call.name]):
                 notes.add(code, f"The call of {short(call.name)!r} in step {number} {fault}")
         if keys.unparsable:
@@ -80,7 +84,7 @@ def check_calls(conversation: Conversation, options: FormatOptions, notes: Notes
 
 def _report_undeclared(names: list[str], notes: Notes) -> None:
     found = listed([repr(short(name)) for name in names])
-    notes.add(UNDECLARED_TOOL, f"{found} is called but not declared. The model would learn to invent tools.")
+    notes.add(UNDECLARED_TOOL, f"The record calls {found} with no declaration. The model would learn to invent tools.")
     for name in names:
         if not is_parsable_name(name):
             notes.add(UNPARSABLE_NAME, f"Names are not quoted, so servers may not recognise a call of {short(name)!r}.")

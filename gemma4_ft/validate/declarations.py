@@ -36,7 +36,7 @@ def sorts_differently_with_case(keys: dict[str, Json]) -> bool:
     return not "".join(keys).islower() and sorted(keys) != sorted(keys, key=str.lower)
 
 
-@lru_cache(128)
+@lru_cache(256)
 def _faults_of_list(json: bytes) -> list[Fault]:
     faults, names = [], set()
     for tool in decode(json):
