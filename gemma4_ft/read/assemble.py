@@ -9,13 +9,12 @@ from gemma4_ft.read.pairing import pair, report_unanswered
 
 NO_ANSWER = Code("no-answer", "error", "Add the model's answer. If it is in another column, name that with --map.")
 EMPTY_ANSWER = Code("empty-answer", "error", "Write the answer, or remove the message.")
+EMPTY_QUESTION = Code("empty-question", "warning", "Restore what the user said, or remove the exchange.")
 UNANSWERED = Code("unanswered-message", "warning", "Add the answer if it should be trained.")
 UNCLOSED_THOUGHT = Code("unclosed-thought", "error", "Close the thought before the answer.")
 MIXED_WEIGHTS = Code("mixed-weights", "warning", "Give the messages of one step the same weight.")
 
-_THOUGHT = re.compile(r"\s*(<think>|<thinking>|<\|channel>(?:thought\b)?|<\|begin_of_thought\|>)")
-_CLOSERS = {"<think>": "</think>", "<thinking>": "</thinking>", "<|begin_of_thought|>": "<|end_of_thought|>"}
-_SOLUTION = re.compile(r"\s*<\|begin_of_solution\|>(.*)<\|end_of_solution\|>\s*", re.DOTALL)
+_THOUGHT = re.compile(r"\s*(<think>|<\|channel>thought\b)")
 
 
 def assemble(turns: list[Turn], notes: Notes) -> list[Message]:
@@ -33,7 +32,9 @@ def assemble(turns: list[Turn], notes: Notes) -> list[Message]:
     while at < end:
         turn = turns[at]
         if turn.role == "user" or turn.role == "system":
-            messages.append(_input(turn, notes))
+            messages.append(said := _input(turn, notes))
+            if isinstance(said, User) and isinstance(said.content, str) and not said.content.strip():
+                notes.add(EMPTY_QUESTION, f"Message {turn.number} is from the user and says nothing.")
             at += 1
             continue
         start = at
@@ -73,7 +74,7 @@ def _text(turn: Turn, notes: Notes) -> str:
         return text
     if any(isinstance(part, Media) for part in turn.parts):
         notes.add(UNSUPPORTED_CONTENT, f"Message {turn.number} has media, which only users and tools can give.")
-    return "\n".join(part for part in turn.parts if isinstance(part, str))
+    return turn.text
 
 
 def _step(turns: list[Turn], notes: Notes) -> tuple[Model, list[DraftCall]]:
@@ -104,13 +105,12 @@ def _step(turns: list[Turn], notes: Notes) -> tuple[Model, list[DraftCall]]:
 
 
 def _split_thought(text: str, opener: re.Match[str], number: int, notes: Notes) -> tuple[str, str]:
-    closer = _CLOSERS.get(opener[1], "<channel|>")
+    closer = "</think>" if opener[1] == "<think>" else "<channel|>"
     thought, closed, rest = text[opener.end() :].partition(closer)
     if not closed:
         notes.add(UNCLOSED_THOUGHT, f"Message {number} opens a thought with {opener[1]}, but has no {closer}.")
-        return "", "?"
-    solution = _SOLUTION.fullmatch(rest)
-    return thought.strip(), solution[1].strip() if solution else rest.lstrip()
+        return "", thought
+    return thought.strip(), rest.lstrip()
 
 
 def _join(first: str, second: str) -> str:

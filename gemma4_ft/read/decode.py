@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Mapping
-from datetime import date, time, timedelta
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from io import BytesIO
 from pathlib import PurePath
@@ -83,6 +83,8 @@ def _plain(value: object, depth: int = 0) -> Json:
 
 
 def _convert(value: object) -> object:
+    if isinstance(value, datetime) and value.tzinfo is None and value.time() == time.min:
+        return value.date().isoformat()  # Arrow's JSON reader makes a timestamp of "2026-05-20".
     if isinstance(value, date | time):
         return value.isoformat()
     if isinstance(value, Decimal):

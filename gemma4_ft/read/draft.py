@@ -42,10 +42,14 @@ class Turn:
     name: Json = None
     value: Json = TEXT
 
+    @property
+    def text(self) -> str:
+        return "\n".join(part for part in self.parts if isinstance(part, str))
+
 
 @dataclass(slots=True)
 class Draft:
-    """`padded` is set on seeing that the record has been through a table, which fills every gap with null."""
+    """`tools` are declarations as written. `padded` is set on signs that a table has filled every gap with null."""
 
     notes: Notes
     turns: list[Turn] = field(default_factory=list)

@@ -32,19 +32,18 @@ def report_unanswered(calls: list[DraftCall], number: int, following: int, notes
     notes.add(CALL_WITHOUT_RESULT, f"Message {number} calls {names}, but message {following} comes before any result.")
 
 
-def unwrap(item: Json) -> tuple[Json, Json, Json]:
+def unwrap(item: Json, names: list[str]) -> tuple[Json, Json, Json]:
     """The value, call id and tool name in an envelope such as `{"name": ..., "content": ...}`, or else the item."""
-    if isinstance(item, dict):
-        labels = item.keys() & {"name", "tool_call_id", "role"}
-        rest = item.keys() - labels
-        if labels and len(rest) == 1 and (key := rest.pop()) in _PAYLOAD_KEYS:
+    if isinstance(item, dict) and (item.get("name") in names or item.get("tool_call_id")):
+        rest = item.keys() - {"name", "tool_call_id", "role"}
+        if len(rest) == 1 and (key := rest.pop()) in _PAYLOAD_KEYS:
             return item[key], item.get("tool_call_id"), item.get("name")
     return item, None, None
 
 
 def _answered(turn: Turn, waiting: list[DraftCall]) -> int | None:
     """By id, else by name, else in order. Where ids repeat, the name decides between them."""
-    if turn.id and waiting and waiting[0].id == turn.id and turn.name in (None, waiting[0].call.name):
+    if waiting and turn.id in (None, waiting[0].id) and turn.name in (None, waiting[0].call.name):
         return 0
     same_id = [index for index, drafted in enumerate(waiting) if turn.id and drafted.id == turn.id]
     for index in same_id or range(len(waiting)):
@@ -76,9 +75,7 @@ def _split(turn: Turn, calls: list[DraftCall]) -> list[Turn]:
     check_plain(items)
     names, split = [drafted.call.name for drafted in calls], []
     for item in items:
-        value, key, name = unwrap(item)
-        if name is not None and name not in names:
-            value, key, name = item, None, None
+        value, key, name = unwrap(item, names)
         split.append(replace(turn, parts=[], id=key, name=name, value=as_text(value) if turn.value is TEXT else value))
     return split
 

@@ -7,7 +7,7 @@ from gemma4_ft.findings import Notes
 from gemma4_ft.read import media
 from gemma4_ft.read.assemble import assemble
 from gemma4_ft.read.columns import NAMES, first, folded, mapped
-from gemma4_ft.read.dialects import chat, hermes, logs, table, text, transcript
+from gemma4_ft.read.dialects import chat, glaive, hermes, logs, table, text
 from gemma4_ft.read.draft import Draft
 from gemma4_ft.read.padding import remove_padding
 from gemma4_ft.read.records import ReadOptions
@@ -40,44 +40,53 @@ def _assemble(data: Json, draft: Draft, options: ReadOptions) -> Conversation:
     if not isinstance(record, dict):
         raise unknown_record(data)
     listed: list[Media] = []
-    if options.map or not (_CLEAN_KEYS.issuperset(record) and isinstance(record.get("messages"), list)):
+    if not options.map and _CLEAN_KEYS.issuperset(record) and isinstance(record.get("messages"), list):
+        if record.get("tools"):
+            draft.tools.append(record["tools"])
+        chat.read_messages(record["messages"], draft)
+    else:
         record = logs.open_request(mapped(record, options.map) if options.map else folded(record))
         drop_if_labelled_bad(record)
         if not media.COLUMNS.isdisjoint(record):
             listed = media.media_columns(record)
-    if tools := first(record, NAMES["tools"]):
-        draft.tools.append(tools)
-    if not _draft(record, listed, draft, text_first="text" in options.map):
-        raise unknown_record(data)
-
-    has_media, has_tags = bool(listed), False
-    for turn in draft.turns:
-        for part in turn.parts:
-            if not isinstance(part, str):
-                has_media = True
-            elif "<" in part and "</tool" in part:
-                has_tags = True
-    if has_tags:
-        hermes.read_tags(draft)
-    if has_media:
-        media.place_media(draft, listed, markers_optional=first(record, NAMES["messages"]) is None)
+        if not _draft(record, listed, draft, text_only="text" in options.map):
+            raise unknown_record(data)
+    _read_markup(record, listed, draft)
     tools, padded = read_padded_tools(draft.tools, draft.notes) if draft.tools else ([], False)
     if padded or draft.padded:
         remove_padding(draft, tools)
     return Conversation(assemble(draft.turns, draft.notes), tools)
 
 
-def _draft(record: dict[str, Json], listed: list[Media], draft: Draft, text_first: bool) -> bool:
+def _draft(record: dict[str, Json], listed: list[Media], draft: Draft, text_only: bool) -> bool:
     """Whether some dialect knows the record."""
-    if _CLEAN_KEYS.issuperset(record) and "messages" in record:
-        chat.read_messages(record["messages"], draft)
-        return True
-    if isinstance(system := record.get("system"), str) and system.lstrip().startswith("SYSTEM:"):
-        record = {**record, "system": transcript.read_system(system, draft)}
-    if text.is_formatted(prompt := record.get("prompt")) and first(record, NAMES["messages"]) is None:
+    if tools := table.tools_column(record):
+        draft.tools.append(tools)
+    prompt = record.get("prompt")
+    if text.is_formatted(prompt) and table.messages_column(record) is None:
         completion = first(record, (*table.CHOSEN, *NAMES["response"]))
         if isinstance(completion, str):
             return text.read_text(text.joined(str(prompt), completion), listed, draft)
-    if not text_first and table.read_table(record, draft):
+    if not text_only and table.read_table(record, draft):
         return True
     return isinstance(record.get("text"), str) and text.read_text(record["text"], listed, draft)
+
+
+def _read_markup(record: dict[str, Json], listed: list[Media], draft: Draft) -> None:
+    """Tools and media that are written into the text, which any dialect may carry. Most records have none."""
+    has_media, has_hermes = bool(listed), False
+    is_raw_glaive = isinstance(record.get("chat"), str)
+    has_glaive = is_raw_glaive or (bool(draft.turns) and glaive.introduces_tools(draft.turns[0]))
+    for turn in draft.turns:
+        for part in turn.parts:
+            if not isinstance(part, str):
+                has_media = True
+            elif "<" in part:
+                has_hermes |= "</tool" in part
+                has_glaive |= glaive.CALL in part
+    if has_hermes:
+        hermes.read_markup(draft)
+    if has_glaive and not has_media:
+        glaive.read_markup(draft, is_raw_glaive)
+    if has_media:
+        media.place_media(draft, listed, markers_optional=table.messages_column(record) is None)

@@ -23,6 +23,7 @@ _ANNOTATION = re.compile(r"\s*(?:typing\.)?(\w*)\s*(?:[\[<](.*)[\]>])?", re.DOTA
 _SEPARATOR = re.compile(r"[,|](?![^\[]*\])")
 _MAPS = ("properties", "$defs", "definitions", "patternProperties")
 _CHILDREN = ("items", "additionalProperties", "not", "anyOf", "oneOf", "allOf", "prefixItems")
+_NAME_LIKE = ("type", "title", "description", "properties", "items", "required")
 _KEYWORDS = frozenset(
     {*_MAPS, *_CHILDREN, "type", "required", "title", "description", "$ref", "$schema", "$id", "$comment", "default"}
 )
@@ -60,7 +61,8 @@ class Repair:
             return [self.schema(item) for item in given]
         if not isinstance(given, dict):
             return given
-        schema = {key: value for key, value in given.items() if value is not None or key in ("default", "const")}
+        may_be_null = () if self.padded else ("default", "const")
+        schema = {key: value for key, value in given.items() if value is not None or key in may_be_null}
         if schema.get("type", "object") not in _TYPES:
             self._type(schema)
         if "required" in schema:
@@ -140,6 +142,3 @@ def _is_flat(given: dict[str, Json]) -> bool:
         isinstance(value, dict | str) if key not in _KEYWORDS else isinstance(value, dict) and key in _NAME_LIKE
         for key, value in given.items()
     )
-
-
-_NAME_LIKE = ("type", "title", "description", "properties", "items", "required")

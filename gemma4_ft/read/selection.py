@@ -91,4 +91,4 @@ def unused_scores(data: Json, options: "ReadOptions") -> dict[str, Json]:
 
 @lru_cache(maxsize=1024)
 def _is_score(key: str) -> bool:
-    return key == "label" or bool(_SCORE.search(fold(key))) and "rejected" not in fold(key)
+    return key == "label" or (bool(_SCORE.search(fold(key))) and "rejected" not in fold(key))

@@ -2,10 +2,9 @@
 
 import csv
 import io
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import chain, islice
-from typing import IO
+from typing import IO, Any
 
 from gemma4_ft.errors import Gemma4Error
 from gemma4_ft.findings import Code, RecordStopped
@@ -16,7 +15,8 @@ from gemma4_ft.read.records import Record
 RAGGED_ROW = Code("ragged-row", "error", "Put double quotes around cells that hold the separator or a line break.")
 
 _DELIMITERS = ",;\t|"
-_HEAD_LINES = 50
+_HEAD_LINES, _TITLE_LINES = 50, 12
+_SUFFICIENT = ("messages", "conversations", "text")
 _KNOWN = frozenset({*chain.from_iterable(NAMES.values()), "chosen", "rejected"})
 
 
@@ -27,39 +27,42 @@ def delimited_records(stream: IO[bytes], file: str, tabs: bool) -> Iterator[Reco
         head = list(islice(text, _HEAD_LINES))
         if any(line.strip() for line in head):
             start, delimiter = _find_header(head, "\t" + _DELIMITERS if tabs else _DELIMITERS)
-            yield from _rows(chain(head[start:], text), start, delimiter, file)
+            # Padding after the separator is told by the header, since a cell may well begin with a space.
+            padded = f"{delimiter} " in head[start]
+            reader = csv.reader(chain(head[start:], text), delimiter=delimiter, skipinitialspace=padded, strict=True)
+            yield from _rows(reader, start, file)
     except UnicodeDecodeError as error:
         before = error.object[max(error.start - 30, 0) : error.start].decode(errors="ignore")
         place = f" (byte {error.object[error.start]:#x} after {before!r})" if before else ""
         raise Gemma4Error(f'{file} is not UTF-8{place}. Save it again: in Excel, as "CSV UTF-8".') from None
+    except csv.Error as error:
+        raise Gemma4Error(f"{file} cannot be read as a table: {error}.") from None
     finally:
-        text.detach()
+        if not text.closed:
+            text.detach()
 
 
 def _find_header(head: list[str], delimiters: str) -> tuple[int, str]:
-    """The first line that names two known columns, or else the first of the widest. Titles may stand above it."""
-    candidates = []
-    for start, line in enumerate(head[:20]):
-        for delimiter in delimiters:
-            cells = [cell for cell in next(csv.reader([line], delimiter=delimiter), []) if cell.strip()]
-            known = len({fold(cell) for cell in cells} & _KNOWN)
-            if known > 1 or (known and len(cells) == 1 and not any(map(str.strip, head[:start]))):
-                if known > 1 or fold(cells[0]) in (*NAMES["messages"], "text"):
-                    return start, delimiter
-            if cells and not re.match(r"#|sep=", line):
-                widths = [len(row) for row in csv.reader(head[start:], delimiter=delimiter) if any(row)]
-                agreement = round(widths.count(widths[0]) / len(widths), 1)
-                candidates.append(
-                    (len(cells) > 1, len(cells) * 2 > widths[0], agreement > 0.6, -start, agreement, delimiter)
-                )
-    if not candidates:
-        return 0, delimiters[0]
-    best = max(candidates, key=lambda candidate: candidate[:-1])
-    return -best[3], best[-1]
+    """The line and separator that look most like the start of a table. Titles and notes may stand above it."""
+    choices = [(start, delimiter) for start in range(min(len(head), _TITLE_LINES)) for delimiter in delimiters]
+    return max(choices, key=lambda choice: _likeness(head[choice[0] :], choice[1]))
 
 
-def _rows(lines: Iterable[str], skipped: int, delimiter: str, file: str) -> Iterator[Record]:
-    reader = csv.reader(lines, delimiter=delimiter, strict=True)
+def _likeness(lines: list[str], delimiter: str) -> tuple[bool, ...]:
+    """Known names count most, then a filled row that is as wide as those below it. Of equals, the first wins."""
+    cells = next(csv.reader(lines[:1], delimiter=delimiter), [])
+    names = [fold(cell) for cell in cells if cell.strip()]
+    if not names:
+        return ()
+    known = _KNOWN.intersection(names)
+    if len(known) > 1 or not known.isdisjoint(_SUFFICIENT):
+        return (True, len(names) > 1)
+    widths = [len(row) for row in csv.reader(lines, delimiter=delimiter) if any(row)]
+    is_table = len(names) > 1 and len(names) * 2 > len(cells)
+    return (False, is_table, is_table and widths.count(len(cells)) > 0.8 * len(widths))
+
+
+def _rows(reader: Any, skipped: int, file: str) -> Iterator[Record]:
     header: list[str] = []
     while True:
         line = skipped + reader.line_num + 1

@@ -5,11 +5,14 @@ import re
 from collections.abc import Iterator
 
 from gemma4_ft.conversation import Json
+from gemma4_ft.findings import Notes
 from gemma4_ft.read.draft import BAD_CALL, TEXT, Draft, Turn
 from gemma4_ft.read.pairing import unwrap
+from gemma4_ft.read.tools import read_tools
 from gemma4_ft.read.values import embedded
 
 _TAG = r"</?tool(?:s|_call|_response)>"
+_DECLARATIONS = re.compile(r"""<tools>\s*((?=\[\s*[{\]]|\{\s*["'])(?:(?!<tools>).)*?)</tools>""", re.DOTALL)
 _EXAMPLE = re.compile(r"<tool_(call|response)>\s*[{\[<](?!/tool_)(?:(?!<tool_).)*?</tool_\1>", re.DOTALL)
 _SENTENCE_END = re.compile(r"(?<=[.!?] )|(?<=\n)")
 _BOILERPLATE = re.compile(
@@ -21,30 +24,23 @@ _XML_FUNCTION = re.compile(r"\s*<function=([^>]+)>(.*)</function>\s*", re.DOTALL
 _XML_PARAMETER = re.compile(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
 
 
-def read_tags(draft: Draft) -> None:
+def read_markup(draft: Draft) -> None:
     """Rewrite the draft's turns, if the tags are markup and not merely something that the text talks about."""
     turns = draft.turns
-    tagged = [turn for turn in turns if any(type(part) is str and "</tool" in part for part in turn.parts)]
-    has_results = any(turn.role == "tool" for turn in turns)
-    if not tagged or any(turn.calls for turn in turns):
+    if any(turn.calls for turn in turns):
         return
-    declared = any(_read_declarations(turn, draft) for turn in tagged if turn.role == "system")
-    if not (declared or has_results or any(_is_calling(turn, bool(draft.tools)) for turn in tagged)):
+    declared = any(_read_declarations(turn, draft) for turn in turns if turn.role == "system")
+    if not (declared or any(turn.role == "tool" or _is_calling(turn, bool(draft.tools)) for turn in turns)):
         return
     draft.turns = []
     for turn in turns:
         draft.number, draft.trained = turn.number, turn.trained
-        text = _text(turn)
-        if turn.role == "model" and "<tool_call>" in text:
-            _calls(turn, text, draft)
-        elif turn.role in ("tool", "user") and text.lstrip().startswith("<tool_response>"):
-            _results(turn, text, draft)
-        elif turn.parts != [""] or turn.role != "system":
+        if turn.role == "model" and "<tool_call>" in turn.text:
+            _calls(turn, draft)
+        elif turn.role in ("tool", "user") and turn.text.lstrip().startswith("<tool_response>"):
+            _results(turn, draft)
+        elif turn.role != "system" or turn.text:
             draft.turns.append(turn)
-
-
-def _text(turn: Turn) -> str:
-    return "\n".join(part for part in turn.parts if isinstance(part, str))
 
 
 def _blocks(text: str, tag: str) -> tuple[str, list[str], bool]:
@@ -57,23 +53,23 @@ def _blocks(text: str, tag: str) -> tuple[str, list[str], bool]:
 
 
 def _is_calling(turn: Turn, has_tools: bool) -> bool:
-    text = _text(turn).rpartition("</think>")[2]
+    text = turn.text.rpartition("</think>")[2]
     if turn.role != "model" or not text.rstrip().endswith("</tool_call>"):
         return False
-    calls = map(_call, _blocks(text, "tool_call")[1])
-    return has_tools or any(isinstance(call, dict) and "name" in call for call in calls)
+    calls = (_XML_FUNCTION.fullmatch(block) or embedded(block) for block in _blocks(text, "tool_call")[1])
+    return has_tools or any(not isinstance(call, str) for call in calls)
 
 
 def _read_declarations(turn: Turn, draft: Draft) -> bool:
-    text = _text(turn)
-    for block in re.finditer(r"<tools>\s*([\[{](?:(?!<tools>).)*?)</tools>", text, re.DOTALL):
-        draft.tools += [] if draft.tools else list(_values(block[1]))
-        text = _EXAMPLE.sub("", f"{text[: block.start()]}\n{text[block.end() :]}")
-        kept = "".join(sentence for sentence in _SENTENCE_END.split(text) if not _BOILERPLATE.search(sentence))
-        turn.parts = [re.sub(r"\n{3,}", "\n\n", kept).strip()]
-        draft.notes.counts["tool prompts replaced by declarations"] += 1
-        return True
-    return False
+    """A column of tools, where there is one, holds the same declarations with fewer faults."""
+    if (block := _DECLARATIONS.search(text := turn.text)) is None:
+        return False
+    draft.tools = draft.tools or list(_values(block[1]))
+    text = _EXAMPLE.sub("", f"{text[: block.start()]}\n{text[block.end() :]}")
+    kept = "".join(sentence for sentence in _SENTENCE_END.split(text) if not _BOILERPLATE.search(sentence))
+    turn.parts = [re.sub(r"\n{3,}", "\n\n", kept).strip()]
+    draft.notes.counts["tool prompts replaced by declarations"] += 1
+    return True
 
 
 def _values(text: str) -> Iterator[Json]:
@@ -91,33 +87,37 @@ def _values(text: str) -> Iterator[Json]:
         text = text[end:]
 
 
-def _call(text: str) -> Json:
-    """JSON, or the nested tags of the later Qwen models."""
-    if function := _XML_FUNCTION.fullmatch(text):
-        return {"name": function[1], "arguments": {key: _typed(v) for key, v in _XML_PARAMETER.findall(function[2])}}
-    return embedded(text.removeprefix("\\n").removesuffix("\\n"))
-
-
-def _typed(text: str) -> Json:
-    value = embedded(f"[{text}]")
-    return value[0] if isinstance(value, list) and len(value) == 1 else text
-
-
-def _calls(turn: Turn, text: str, draft: Draft) -> None:
-    thought, closer, text = text.partition("</think>") if "</think>" in text else ("", "", text)
+def _calls(turn: Turn, draft: Draft) -> None:
+    thought, closer, text = turn.text.partition("</think>") if "</think>" in turn.text else ("", "", turn.text)
     said, calls, closed = _blocks(text, "tool_call")
-    turn.parts = [thought + closer + said]
+    turn.parts = [thought + closer + said, *(part for part in turn.parts if not isinstance(part, str))]
     draft.turns.append(turn)
     if not closed:
         draft.fault(BAD_CALL, "opens <tool_call> and does not close it")
     for call in calls:
-        draft.calls(_call(call))
+        if function := _XML_FUNCTION.fullmatch(call):
+            draft.call(function[1], _xml_arguments(function[1], function[2], draft))
+        else:
+            draft.calls(call.removeprefix("\\n").removesuffix("\\n"))
 
 
-def _results(turn: Turn, text: str, draft: Draft) -> None:
-    said, results, _ = _blocks(text, "tool_response")
+def _xml_arguments(name: str, text: str, draft: Draft) -> dict[str, Json]:
+    """The later Qwen models write values bare, so only the declaration tells the string `7` from the number."""
+    tool = next((tool for tool in read_tools(draft.tools, Notes()) if tool["name"] == name), {})
+    properties, arguments = tool.get("parameters", {}).get("properties", {}), {}
+    for key, written in _XML_PARAMETER.findall(text):
+        is_string = isinstance(schema := properties.get(key), dict) and schema.get("type") == "string"
+        values = embedded(f"[{written}]")
+        arguments[key] = values[0] if not is_string and isinstance(values, list) and len(values) == 1 else written
+    return arguments
+
+
+def _results(turn: Turn, draft: Draft) -> None:
+    said, results, _ = _blocks(turn.text, "tool_response")
+    caller = next((earlier for earlier in reversed(draft.turns) if earlier.role != "tool"), turn)
+    names = [drafted.call.name for drafted in caller.calls or ()]
     for result in results:
-        value, key, name = unwrap(embedded(result))
+        value, key, name = unwrap(embedded(result), names)
         draft.result(value if key or name else result, key, name)
     draft.turns[-1].parts += [part for part in turn.parts if not isinstance(part, str)]
     if said:

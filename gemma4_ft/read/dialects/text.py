@@ -37,6 +37,7 @@ def joined(prompt: str, completion: str) -> str:
 
 def read_text(text: str, media: list[Media], draft: Draft) -> bool:
     """Whether the text is a conversation. Gemma 4 text takes its items out of `media`."""
+    text.encode()  # Raises on a lone surrogate, which the parser would take for a control token.
     opening = _OPENING.match(text)
     if opening and opening[1] in _OTHER_TURNS:
         _other(text, opening[1], draft)
