@@ -65,10 +65,9 @@ def plainly_fits(value: Json, schema: Json) -> bool:
 
 
 def _library_fault(arguments: dict[str, Json], schema: bytes) -> Fault | None:
-    validator = _validator(schema)
     _budget.left = _MOST_KEYWORDS
     try:
-        errors = list(islice(validator.iter_errors(arguments), _MOST_ERRORS))
+        errors = list(islice(_validator(schema).iter_errors(arguments), _MOST_ERRORS))
     except Exception as error:  # a schema that is not valid can make the library raise anything
         reason = "it refers to itself" if isinstance(error, RecursionError) else str(error).partition("\n")[0]
         return UNUSABLE_SCHEMA, f"cannot be checked against its schema: {short(reason.rstrip(':.'))}."

@@ -122,6 +122,10 @@ def test_pitfall_19_the_expansion_of_references_is_bounded():
         assert "unusable-schema" in codes(episode(declared=declared))
 
 
+def test_a_broken_schema_is_a_warning():
+    assert "unusable-schema" in codes(episode(declared=tool(**{"$id": []})))
+
+
 def test_a_pattern_that_backtracks_without_end_is_given_up():
     declared = tool({"probe": {"type": "string", "pattern": "^(a|aa)+$"}})
     assert "unusable-schema" in codes(episode({"probe": "a" * 80 + "b"}, declared))
