@@ -1,6 +1,7 @@
 """Draft turns to a conversation. Whatever the dialect, the rules of order are applied here."""
 
 import re
+from itertools import groupby
 
 from gemma4_ft.conversation import Media, Message, Model, System, User
 from gemma4_ft.findings import Code, Notes
@@ -58,12 +59,12 @@ def assemble(turns: list[Turn], notes: Notes) -> list[Message]:
 def _input(turn: Turn, notes: Notes) -> System | User:
     if turn.role == "system":
         return System(_text(turn, notes), turn.trained)
+    if len(turn.parts) == 1 and isinstance(turn.parts[0], str):
+        return User(turn.parts[0], turn.trained)
     parts: list[str | Media] = []
-    for part in turn.parts:
-        if parts and isinstance(part, str) and isinstance(parts[-1], str):
-            parts[-1] += f"\n{part}"
-        else:
-            parts.append(part)
+    for is_text, run in groupby(turn.parts, key=lambda part: isinstance(part, str)):
+        items = list(run)
+        parts += ["\n".join(map(str, items))] if is_text else items
     if len(parts) == 1 and isinstance(parts[0], str):
         return User(parts[0], turn.trained)
     return User(tuple(part for part in parts if part != "") or "", turn.trained)
@@ -81,20 +82,25 @@ def _step(turns: list[Turn], notes: Notes) -> tuple[Model, list[DraftCall]]:
     """Consecutive model messages are one step."""
     step = Model()
     calls: list[DraftCall] = []
+    thoughts: list[str] = []
+    texts: list[str] = []
     for turn in turns:
-        thought, text = turn.thought, _text(turn, notes)
+        text = _text(turn, notes)
+        if turn.thought:
+            thoughts.append(turn.thought)
         if opener := _THOUGHT.match(text):
             inline, text = _split_thought(text, opener, turn.number, notes)
-            thought = thought if inline == thought else _join(thought, inline)
-        if thought:
-            step.thought = _join(step.thought, thought)
+            if inline and inline != turn.thought:
+                thoughts.append(inline)
         if text and not text.isspace():
-            step.text = _join(step.text, text)
+            texts.append(text)
         if turn.calls:
             calls += turn.calls
             step.calls += [drafted.call for drafted in turn.calls]
         step.summary = turn.summary or step.summary
         step.trained &= turn.trained
+    step.thought = "\n\n".join(thoughts)
+    step.text = texts[0] if len(texts) == 1 else "\n\n".join(map(str.strip, texts))
     number = turns[-1].number
     if not step.trained and any(turn.trained for turn in turns):
         notes.add(MIXED_WEIGHTS, f"Messages {turns[0].number} to {number} are one step. Part is off, so all of it is.")
@@ -111,7 +117,3 @@ def _split_thought(text: str, opener: re.Match[str], number: int, notes: Notes) 
         notes.add(UNCLOSED_THOUGHT, f"Message {number} opens a thought with {opener[1]}, but has no {closer}.")
         return "", thought
     return thought.strip(), rest.lstrip()
-
-
-def _join(first: str, second: str) -> str:
-    return f"{first.rstrip()}\n\n{second.lstrip()}" if first and second else first or second

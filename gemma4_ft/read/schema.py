@@ -23,6 +23,8 @@ _ANNOTATION = re.compile(r"\s*(?:typing\.)?(\w*)\s*(?:[\[<](.*)[\]>])?", re.DOTA
 _SEPARATOR = re.compile(r"[,|](?![^\[]*\])")
 _MAPS = ("properties", "$defs", "definitions", "patternProperties")
 _CHILDREN = ("items", "additionalProperties", "not", "anyOf", "oneOf", "allOf", "prefixItems")
+_NESTING = frozenset(_MAPS + _CHILDREN)
+_LEAF_KEYS = frozenset({"type", "description"})
 _NAME_LIKE = ("type", "title", "description", "properties", "items", "required")
 _KEYWORDS = frozenset(
     {*_MAPS, *_CHILDREN, "type", "required", "title", "description", "$ref", "$schema", "$id", "$comment", "default"}
@@ -61,6 +63,8 @@ class Repair:
             return [self.schema(item) for item in given]
         if not isinstance(given, dict):
             return given
+        if given.keys() <= _LEAF_KEYS and given.get("type") in _TYPES and None not in given.values():
+            return given
         may_be_null = () if self.padded else ("default", "const")
         schema = {key: value for key, value in given.items() if value is not None or key in may_be_null}
         if schema.get("type", "object") not in _TYPES:
@@ -70,7 +74,7 @@ class Repair:
         if "enum" in schema and not isinstance(schema["enum"], list):
             self.changes.append("an enum became a list")
             schema["enum"] = list(schema["enum"]) if isinstance(schema["enum"], dict) else [schema["enum"]]
-        for key in [key for key in schema if key in _MAPS or key in _CHILDREN]:
+        for key in [key for key in schema if key in _NESTING]:
             if key in _CHILDREN:
                 schema[key] = self.schema(schema[key])
             elif isinstance(schema[key], dict):

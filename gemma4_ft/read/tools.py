@@ -109,9 +109,11 @@ def _declarations(value: Json, faults: list[tuple[Code, str]]) -> Iterator[dict[
         for item in value:
             yield from _declarations(item, faults)
     elif isinstance(value, dict):
-        if inner := first(value, ("function", "custom", "toolSpec", "result")):
+        if len(value) == 2 and value.get("type") == "function" and value.get("function"):
+            yield from _declarations(value["function"], faults)
+        elif inner := first(value, ("function", "custom", "toolSpec", "result")):
             yield from _declarations({**value, **inner, "function": None} if _is_beside(value) else inner, faults)
-        elif groups := [value[key] for key in _GROUP_KEYS if isinstance(value.get(key), list)]:
+        elif groups := [value[key] for key in _GROUP_KEYS if key in value and isinstance(value[key], list)]:
             yield from _declarations(groups, faults)
         elif isinstance(value.get("name"), str) and value["name"].strip() and _is_function(value):
             yield value
@@ -140,7 +142,6 @@ def _hosted(value: dict[str, Json]) -> str | None:
 
 
 def _tool(declaration: dict[str, Json], repair: Repair, faults: list[tuple[Code, str]]) -> Tool:
-    check_plain(declaration)
     tool: Tool = {"name": declaration["name"]}
     if (description := declaration.get("description")) is not None:
         tool["description"] = as_text(description)

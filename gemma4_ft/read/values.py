@@ -83,8 +83,9 @@ def scalar(value: Json) -> Json:
 def check_plain(value: Json, depth: int = 0) -> None:
     """Refuse what the format cannot write."""
     if isinstance(value, dict):
-        if not all(isinstance(key, str) for key in value):
-            raise RecordStopped(NOT_JSON_VALUE, f"The keys {list(value)!r:.80} are not all strings.")
+        for key in value:
+            if not isinstance(key, str):
+                raise RecordStopped(NOT_JSON_VALUE, f"The key {key!r:.60} is not a string.")
         value = value.values()
     elif not isinstance(value, list):
         if value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):

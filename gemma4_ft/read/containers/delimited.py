@@ -9,7 +9,7 @@ from typing import IO, Any
 from gemma4_ft.errors import Gemma4Error
 from gemma4_ft.findings import Code, RecordStopped
 from gemma4_ft.read.columns import NAMES, fold
-from gemma4_ft.read.decode import MAX_RECORD_BYTES
+from gemma4_ft.read.decode import MAX_RECORD_BYTES, too_large
 from gemma4_ft.read.records import Record
 
 RAGGED_ROW = Code("ragged-row", "error", "Put double quotes around cells that hold the separator or a line break.")
@@ -73,7 +73,7 @@ def _rows(reader: Any, skipped: int, file: str) -> Iterator[Record]:
         except csv.Error as error:
             span = f"lines {line} to {skipped + reader.line_num}"
             message = f"The quotes in {span} do not pair up ({error}). Inside a quoted cell, a quote is written twice."
-            yield Record(file, line, {}, RecordStopped(RAGGED_ROW, message))
+            yield Record(file, line, {}, too_large() if "limit" in str(error) else RecordStopped(RAGGED_ROW, message))
             continue
         if not header:
             header = _header(cells, line, file)

@@ -25,6 +25,8 @@ _CONTENT_KEYS = ("content", "value", "text", "message")
 _THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking", "thought")
 _WEIGHT_KEYS = frozenset({"weight", "loss", "loss_weight", "loss_scale", "train", "training", "trainable"})
 _ASKER_KEYS, _ANSWERER_KEYS = ("human", "user", "input"), ("assistant", "gpt", "output")
+_RESULT_KEYS = frozenset({"role", "content", "name", "tool_call_id"})
+_CALLER_KEYS = frozenset({"role", "content", "tool_calls"})
 _BASIC_KEYS = frozenset({"role", "content", "from", "value", "name", "tool_call_id"})
 
 
@@ -41,12 +43,8 @@ def read_messages(messages: Json, draft: Draft) -> None:
     if not isinstance(messages, list):
         raise RecordStopped(BAD_MESSAGE, f"The messages are {describe(messages)}, not a list or valid JSON for one.")
     for index, message in enumerate(messages):
-        if type(message) is dict and len(message) == 2:
-            name, text = message.get("role"), message.get("content")
-            if type(name) is str and type(text) is str and (role := _ROLES.get(name)):
-                draft.number += 1
-                draft.turns.append(Turn(role, draft.number, [text]))
-                continue
+        if type(message) is dict and _read_usual(message, draft):
+            continue
         message = embedded(message)
         if isinstance(message, dict):
             _message(message, messages[index + 1] if index + 1 < len(messages) else None, draft)
@@ -68,6 +66,26 @@ def read_plain(role: Role, content: Json, draft: Draft) -> None:
     draft.next_message()
     draft.turn(role)
     read_content(role, content, draft)
+
+
+def _read_usual(message: dict[str, Json], draft: Draft) -> bool:
+    """A short cut for the shapes that nearly all messages have. `_message` gives the same for them."""
+    name, text = message.get("role") or message.get("from"), message.get("content") or message.get("value")
+    role = _ROLES.get(name) if type(name) is str else None
+    if role and type(text) is str and len(message) == 2:
+        draft.turns.append(Turn(role, draft.number + 1, [text]))
+    elif role == "tool" and type(text) is str and _RESULT_KEYS.issuperset(message):
+        key, tool = message.get("tool_call_id"), message.get("name")
+        draft.turns.append(Turn(role, draft.number + 1, [text], id=key, name=tool))
+    elif role == "model" and not text and message.get("tool_calls") and _CALLER_KEYS.issuperset(message):
+        draft.next_message()
+        draft.calls(message["tool_calls"])
+        draft.turn("model")
+        return True
+    else:
+        return False
+    draft.number += 1
+    return True
 
 
 def _rows(columns: dict[str, Json]) -> list[Json]:
@@ -103,7 +121,7 @@ def _message(given: dict[str, Json], following: Json, draft: Draft) -> None:
     if message.get("parts") is not None and (role or name is None):
         gemini.read_parts("model" if role == "model" else "system" if role == "system" else "user", message, draft)
     elif role == "model":
-        _model(message, content, _ROLES.get(_role_name(embedded(following)) or "") == "model", draft)
+        _model(message, content, following, draft)
     elif role and message.get("tool_responses"):
         _responses(message["tool_responses"], draft)
         read_content("user", content, draft)
@@ -136,7 +154,7 @@ def _input(role: Role, message: dict[str, Json], content: Json, draft: Draft) ->
         draft.turn(role)
 
 
-def _model(message: dict[str, Json], content: Json, model_follows: bool, draft: Draft) -> None:
+def _model(message: dict[str, Json], content: Json, following: Json, draft: Draft) -> None:
     """In Google's shape, content beside calls and their results is the answer, unless a model message follows."""
     calls = embedded(first(message, ("tool_calls", "function_call", "function_calls")))
     results = embedded(message.get("tool_responses"))
@@ -152,7 +170,7 @@ def _model(message: dict[str, Json], content: Json, model_follows: bool, draft: 
         draft.fault(UNSUPPORTED_CONTENT, "is a spoken answer, and Gemma 4 writes only text")
     if content is None:
         content = first(message, ("refusal", "tool_plan"))
-    beside = not results or (calls and model_follows)
+    beside = not results or (calls and _ROLES.get(_role_name(embedded(following)) or "") == "model")
     if beside:
         read_content("model", content, draft)
     if calls:

@@ -21,7 +21,7 @@ _BOILERPLATE = re.compile(
     re.IGNORECASE,
 )
 _XML_FUNCTION = re.compile(r"\s*<function=([^>]+)>(.*)</function>\s*", re.DOTALL)
-_XML_PARAMETER = re.compile(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
+_XML_PARAMETER = re.compile(r"([^>]+)>\n?(.*?)\n?</parameter>\s*", re.DOTALL)
 
 
 def read_markup(draft: Draft) -> None:
@@ -105,7 +105,11 @@ def _xml_arguments(name: str, text: str, draft: Draft) -> dict[str, Json]:
     """The later Qwen models write values bare, so only the declaration tells the string `7` from the number."""
     tool = next((tool for tool in read_tools(draft.tools, Notes()) if tool["name"] == name), {})
     properties, arguments = tool.get("parameters", {}).get("properties", {}), {}
-    for key, written in _XML_PARAMETER.findall(text):
+    for piece in text.split("<parameter=")[1:]:
+        if (parameter := _XML_PARAMETER.fullmatch(piece)) is None:
+            draft.fault(BAD_CALL, f"has a parameter that </parameter> does not close: {piece!r:.60}")
+            break
+        key, written = parameter.groups()
         is_string = isinstance(schema := properties.get(key), dict) and schema.get("type") == "string"
         values = embedded(f"[{written}]")
         arguments[key] = values[0] if not is_string and isinstance(values, list) and len(values) == 1 else written

@@ -11,15 +11,15 @@ MISSING_HISTORY = Code("missing-history", "error", "Export the whole conversatio
 CUT_ANSWER = Code("cut-answer", "error", "Drop the record, or generate the answer again with a higher limit.")
 OTHER_CHOICES = Code("other-choices", "warning", "Write a record for each choice to train on all of them.")
 
-ENVELOPES = ("request", "request_body", "body", "responses_create_params", "input", "inputs", "config")
+_ENVELOPES = ("request", "request_body", "body", "responses_create_params", "input", "inputs", "config")
 _INSIDE = ("messages", "contents", "input", "body", "tools", "system_instruction", "systemInstruction")
 _CUT = ("length", "max_tokens", "MAX_TOKENS", "content_filter")
 
 
 def open_request(record: dict[str, Json]) -> dict[str, Json]:
     """The record with the fields of its request at the top."""
-    for name in ENVELOPES:
-        inner = record.get(name) if name.startswith("input") else embedded(record.get(name))
+    for name in filter(record.__contains__, _ENVELOPES):
+        inner = record[name] if name.startswith("input") else embedded(record[name])
         if isinstance(inner, dict) and any(key in inner for key in _INSIDE):
             return open_request({key: value for key, value in record.items() if key != name} | folded(inner))
     if earlier := first(record, ("previous_response_id", "cachedcontent", "cached_content")):

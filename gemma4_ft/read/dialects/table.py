@@ -111,7 +111,9 @@ def _question(record: dict[str, Json], draft: Draft) -> bool:
     chat.read_plain("user", record[name], draft)
     # Alpaca's input follows its instruction. In Dolly it is called context, and in others it is the question itself.
     for extra in ("input", "context", "question", "query") if name == "instruction" else NAMES["context"]:
-        text = as_text(record[extra]) if extra != name and first(record, (extra,)) is not None else ""
+        if extra == name or record.get(extra) in (None, []):
+            continue
+        text = as_text(record[extra])
         if text.strip() and (extra == "input" or text not in draft.turn("user").text):
             draft.say("user", text)
     if isinstance(options := embedded(first(record, ("choices", "options"))), list | dict) and not _has_choices(record):
@@ -133,7 +135,9 @@ def _table_answer(record: dict[str, Json], draft: Draft) -> None:
 
 
 def _answer(answer: Json, record: dict[str, Json], draft: Draft) -> None:
-    is_logged = isinstance(answer, str) and any(mark in answer for mark in _MESSAGE_MARKS)
+    is_logged = (
+        isinstance(answer, str) and answer.startswith(("{", "[")) and any(mark in answer for mark in _MESSAGE_MARKS)
+    )
     if reply := reply_in(embedded(answer) if is_logged else answer, draft):
         chat.read_messages(reply, draft)
         return
