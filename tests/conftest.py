@@ -1,11 +1,13 @@
 import os
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
 
 os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the models are tiny, and tests run side by side
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -48,3 +50,23 @@ def cli():
     return lambda *arguments, **settings: CliRunner().invoke(
         main, [str(argument) for argument in arguments], catch_exceptions=False, **settings
     )
+
+
+@pytest.fixture(scope="session")
+def checkpoint(request, tmp_path_factory):
+    """Maps "tiny" or a published size to a small checkpoint folder with weights. Only "tiny" needs no outside data."""
+    import torch
+
+    from gemma4_ft.encode.checkpoint import Checkpoint
+    from gemma4_ft.train.model import load_model
+    from tests.support.models import shrink
+
+    @cache
+    def folder(size, real_tokenizer=False):
+        if size == "tiny":
+            load_model(Checkpoint("tiny"), torch.float32)
+            return Checkpoint("tiny").folder
+        published = request.getfixturevalue("hub")[size]
+        return shrink(published, tmp_path_factory.mktemp("checkpoint") / "model", real_tokenizer)
+
+    return folder

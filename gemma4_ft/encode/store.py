@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 import xxhash
-from numpy.typing import NDArray
 
 from gemma4_ft.conversation import Json
 from gemma4_ft.encode.masks import StepSize
@@ -59,9 +58,10 @@ def tree_rows(record: int, tree: Tree, group: str | None = None) -> Rows:
     return Rows([row], len(ids))
 
 
-def tree_of(row: dict[str, NDArray[np.integer]]) -> Tree:
-    steps = [StepSize(*step) for step in row["tree_steps"].reshape(-1, 3).tolist()]
-    return Tree(row["tree_ids"].astype(np.int32, copy=False), row["tree_trained"].astype(np.uint8, copy=False), steps)
+def tree_of(row: pa.Table) -> Tree:
+    """The tree in a table of one row."""
+    ids, trained, steps = (row[name][0].values.to_numpy() for name in ("tree_ids", "tree_trained", "tree_steps"))
+    return Tree(ids, trained, [StepSize(*step) for step in steps.reshape(-1, 3).tolist()])
 
 
 class TableWriter:

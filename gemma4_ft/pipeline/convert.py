@@ -23,8 +23,6 @@ from gemma4_ft.read import ReadOptions, Record, decode_record, source_files
 
 MISSING_GROUP = Code("missing-group", "error", "Give every record this column, or leave eval_group out.")
 
-_FIRST_COMPARED, _THEN_EVERY = 8, 2048
-
 
 def convert_data(
     data: Any,
@@ -87,8 +85,7 @@ class _Converter:
         if notes.rejected:
             return None
         self.job.render(prepared, notes)
-        if number < _FIRST_COMPARED or number % _THEN_EVERY == 0:
-            self.job.compare_with_template(prepared)
+        self.job.compare_sample(number, prepared)
         if self.kind in LINE_KINDS:
             return json_lines(LINE_KINDS[self.kind](number, prepared, notes))
 

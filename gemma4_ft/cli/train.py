@@ -1,0 +1,48 @@
+import json
+import os
+
+import click
+
+from gemma4_ft.errors import Gemma4Error
+from gemma4_ft.report.findings import printable
+from gemma4_ft.train.recipe import Recipe, bundled_names, load_recipe
+
+
+def _print_schema(context: click.Context, _: click.Parameter, wanted: bool) -> None:
+    if wanted:
+        click.echo(json.dumps(Recipe.model_json_schema(), indent=2))
+        context.exit()
+
+
+@click.command("train", epilog=f"Bundled recipes: {', '.join(bundled_names())}.")
+@click.argument("recipe")
+@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+@click.option("--dry-run", is_flag=True, help="Show the data, length and memory of the job. Needs no weights.")
+@click.option("--memory", metavar="SIZE", help="Plan for a card of this size, such as 24GB.")
+@click.option("--overwrite", is_flag=True, help="Delete the run in the output folder and start again.")
+@click.option(
+    "--schema",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_print_schema,
+    help="Print the JSON Schema of recipes.",
+)
+def command(recipe: str, overrides: tuple[str, ...], dry_run: bool, memory: str | None, overwrite: bool) -> None:
+    """Train a LoRA adapter. RECIPE is a YAML file or the name of a bundled recipe.
+
+    After an interruption, the same command continues from the last checkpoint.
+    """
+    loaded = load_recipe(recipe, [*overrides, *([f"memory.limit={memory}"] if memory else [])])
+    # Micro-batches differ in size, which would fragment the GPU's memory. Read when torch is imported.
+    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
+        os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
+    from gemma4_ft.train.job import plan_recipe, train_recipe
+
+    if not dry_run:
+        train_recipe(loaded, overwrite=overwrite)
+        return
+    overview = plan_recipe(loaded)
+    click.echo(printable("\n".join(overview.lines())))
+    if not overview.fits:
+        raise Gemma4Error(overview.remedy())

@@ -1,0 +1,1 @@
+"""Run planned passes through an unmodified Gemma 4 model."""

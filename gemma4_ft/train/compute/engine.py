@@ -1,0 +1,84 @@
+"""Run the passes of a plan through a model, which is an ordinary one again afterwards."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from peft import PeftModel
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from gemma4_ft.train.compute import attention, kernels
+from gemma4_ft.train.compute.decoder import run_pass, to_device
+from gemma4_ft.train.compute.layers import Forward, fast_forwards
+from gemma4_ft.train.compute.stack import Stack
+from gemma4_ft.train.plan.passes import Pass, StepPlan
+
+
+def base_model(model: Any) -> Any:
+    """The transformers model inside DDP and PEFT."""
+    model = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
+    return model.get_base_model() if isinstance(model, PeftModel) else model
+
+
+@dataclass(frozen=True)
+class Engine:
+    recomputed: int = 0
+    compile: bool = False
+
+    def loss(self, model: nn.Module, plan: StepPlan, backward: Callable[[Tensor], None] | None = None) -> Tensor:
+        """This rank's sum of weighted losses. `backward` gets each micro-batch's part of it.
+
+        Calls go through `model` itself, so that the hooks of DDP and FSDP run. DDP reduces once, after the last.
+        """
+        stack, total = Stack(plan.stack_depth), None
+        with self._installed(base_model(model)):
+            for current in plan.passes:
+                train = backward is not None and current.scoring is not None
+                with torch.set_grad_enabled(train), _sync(model, current is plan.passes[-1]):
+                    part = _call(model, current, stack)
+                    if train and backward:
+                        backward(part)
+                total = part.detach() if total is None else total + part.detach()
+        assert total is not None
+        return total
+
+    @contextmanager
+    def _installed(self, model: Any) -> Iterator[None]:
+        decoder = model.model.language_model
+        AttentionInterface.register(attention.NAME, attention.tree_attention)
+        with ExitStack() as undo:
+            undo.enter_context(kernels.compiled(self.compile))
+            undo.callback(setattr, decoder.config, "_attn_implementation", decoder.config._attn_implementation)
+            decoder.config._attn_implementation = attention.NAME
+            for module, forward in [*fast_forwards(decoder), (model, partial(_forward, model, self.recomputed))]:
+                _swap_forward(module, forward, undo)
+            yield
+
+
+def _call(model: nn.Module, current: Pass, stack: Stack) -> Tensor:
+    if current.scoring is None:
+        return model(tree_pass=current, stack=stack).sum().float()
+    stack.settle(slice(current.owed_from, current.owed_from + len(current.owed_rows)))
+    losses = model(tree_pass=current, stack=stack)
+    return (losses * to_device(current.scoring.targets.weight, losses.device)).sum()
+
+
+def _forward(model: Any, recomputed: int, tree_pass: Pass, stack: Stack, **_: Any) -> Tensor:
+    return run_pass(model, tree_pass, stack, recomputed)
+
+
+def _swap_forward(module: nn.Module, forward: Forward, undo: ExitStack) -> None:
+    attributes = vars(module)
+    if "forward" in attributes:
+        undo.callback(attributes.__setitem__, "forward", attributes["forward"])
+    else:
+        undo.callback(attributes.pop, "forward")
+    attributes["forward"] = forward
+
+
+def _sync(model: nn.Module, last: bool) -> AbstractContextManager[Any]:
+    return model.no_sync() if isinstance(model, nn.parallel.DistributedDataParallel) and not last else nullcontext()

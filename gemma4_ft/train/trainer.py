@@ -1,0 +1,276 @@
+"""TRL's `SFTTrainer` on prefix trees. Callbacks, schedulers, loggers and checkpoints work as they do there."""
+
+import os
+import shutil
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from datasets import Dataset
+from peft import LoraConfig, PeftModel
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from transformers import AutoTokenizer
+from transformers.trainer_utils import EvalLoopOutput, rotate_checkpoints
+from trl import SFTConfig, SFTTrainer
+
+from gemma4_ft.encode.checkpoint import MODEL_TYPES, Checkpoint
+from gemma4_ft.errors import Gemma4Error, UsageError
+from gemma4_ft.format.options import FormatOptions
+from gemma4_ft.report.findings import print_summary
+from gemma4_ft.train.adapters import add_adapters, check_config, load_adapter_weights, save_adapter
+from gemma4_ft.train.arguments import for_tree_training
+from gemma4_ft.train.batching import Batches, plan_loader
+from gemma4_ft.train.compute.engine import base_model
+from gemma4_ft.train.data import Source, Trees, join, load_trees
+from gemma4_ft.train.memory import Footprint, MemoryPlan
+from gemma4_ft.train.memory_options import MemoryOptions
+from gemma4_ft.train.model import choose_dtype, load_model
+from gemma4_ft.train.placement import place
+from gemma4_ft.train.setup import capacity, make_engine, make_layout
+
+_STAGING = ".saving"
+
+
+class NonFiniteGradients(Gemma4Error):
+    pass
+
+
+class Gemma4Trainer(SFTTrainer):
+    """Train a LoRA adapter on every step of each conversation, in the context that a server gives it.
+
+    `model` is a name, a folder, or a loaded `...ForConditionalGeneration` model, with or without PEFT. A dataset is
+    anything that `convert_data` reads, converted data, or a list of `Source`. `batch_size` counts the conversations of
+    an optimizer step over all processes, and by default is what `args` would give. Other arguments go to `SFTTrainer`.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        args: SFTConfig | None = None,
+        *,
+        train_dataset: Any,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        peft_config: LoraConfig | None = None,
+        format: FormatOptions | None = None,
+        batch_size: int | None = None,
+        memory: MemoryOptions | MemoryPlan | None = None,
+        compile: bool | None = None,
+        **settings: Any,
+    ) -> None:
+        for name in ("data_collator", "formatting_func", "compute_loss_func", "compute_metrics", "quantization_config"):
+            if settings.pop(name, None) is not None:
+                raise UsageError(f"Gemma4Trainer takes no {name}: it renders, batches and scores the data itself.")
+        args = args or SFTConfig("runs/gemma4-ft", learning_rate=2e-4, bf16=False)
+        self.batch_size = batch_size or args.per_device_train_batch_size * args.gradient_accumulation_steps * (
+            args.world_size
+        )
+        args = for_tree_training(args)
+        self._format, self._scratch = format or FormatOptions(), TemporaryDirectory()
+        if isinstance(model, str | os.PathLike):
+            named = Checkpoint(Path(model) if isinstance(model, os.PathLike) else model)
+            model = load_model(named, choose_dtype("auto", args.device, named))
+        model = _with_adapters(model, peft_config, args.seed)
+        self.checkpoint = self._checkpoint_of(model, processing_class)
+        self.sharded = isinstance(base_model(model), FSDPModule)
+        if not self.sharded:
+            place(model, args.device)
+
+        train_table, self._weights = join(self._trees(train_dataset))
+        eval_table = None if eval_dataset is None else self._eval_table(eval_dataset)
+        tokenizer = getattr(processing_class, "tokenizer", processing_class)
+        super().__init__(
+            model,
+            args,
+            data_collator=list,
+            train_dataset=train_table,
+            eval_dataset=eval_table,
+            processing_class=tokenizer or AutoTokenizer.from_pretrained(self.checkpoint.folder),
+            **settings,
+        )
+        if self.sharded:
+            # FSDP2 has the frozen weights and `training_step` sums the adapters' gradients, so DDP must stay out.
+            self.accelerator.prepare_model(self.model, device_placement=False, evaluation_mode=True)
+
+        footprint = Footprint(model, args.device.type, shards=args.world_size if self.sharded else 1)
+        self.memory_plan = (
+            memory if isinstance(memory, MemoryPlan) else self._plan(footprint, memory or MemoryOptions())
+        )
+        self.layout = make_layout(footprint, self.memory_plan, args.process_index, args.world_size, self.sharded)
+        self.engine = make_engine(footprint, self.memory_plan, args.device, compile)
+        self._planner = ThreadPoolExecutor(1, "gemma4-ft-planner")
+        self._ahead: tuple[Iterator[Any], Future[Any]] | None = None
+        self._since_log: Counter[str] = Counter()
+        self._clock = time.perf_counter()
+
+    def get_train_dataloader(self) -> Any:
+        seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
+        batches: Batches = Batches(self._weights, self.batch_size, seed, lambda: self.state.global_step // len(batches))
+        self._clock = time.perf_counter()
+        return plan_loader(self.train_dataset, batches, self.layout)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        table = self.eval_dataset[eval_dataset] if _names_one_of(eval_dataset, self.eval_dataset) else eval_dataset
+        if table is None and (table := self.eval_dataset) is None:
+            raise UsageError("There is nothing to evaluate. Pass eval_dataset.")
+        table = self._eval_table(table)
+        rows, size = list(range(len(table))), max(self.batch_size, 64)
+        return plan_loader(table, [rows[start : start + size] for start in rows[::size]], self.layout)
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        return self.batch_size
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], None]:
+        """Hand over this optimizer step's plan, and have the next one made while it runs."""
+        if self.state.global_step >= self.state.max_steps:
+            return [], None  # `Trainer` would run one more optimizer step when it resumes from the last
+        ready = self._ahead is not None and self._ahead[0] is epoch_iterator
+        item = self._ahead[1].result() if ready and self._ahead else next(epoch_iterator, None)
+        self._ahead = epoch_iterator, self._planner.submit(next, epoch_iterator, None)
+        return [] if item is None else [item], None
+
+    def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
+        plan = inputs["plan"]
+        if not model.training:
+            model.train()
+        if hasattr(self.optimizer, "train"):
+            self.optimizer.train()
+        scale = self.args.world_size / plan.weight  # gradients and logged losses are averaged over ranks
+        loss = self.engine.loss(model, plan, lambda part: self.accelerator.backward(part * scale)) * scale
+        gradients = [weight.grad for weight in model.parameters() if weight.grad is not None]
+        if self.sharded:
+            _average(gradients)
+        if not torch.nn.utils.get_total_norm(gradients).isfinite():
+            raise NonFiniteGradients(
+                f"The gradients of optimizer step {self.state.global_step + 1} are not finite, so it was not applied."
+                " Checkpoints are untouched. Lower the learning rate, or train in fp32."
+            )
+        self._since_log.update(step_tokens=plan.step_tokens, tree_tokens=plan.tree_tokens)
+        return loss
+
+    def evaluation_loop(self, dataloader: Any, *_: Any, metric_key_prefix: str = "eval", **__: Any) -> EvalLoopOutput:
+        """The mean loss over all trained tokens."""
+        started = time.perf_counter()
+        self.model.eval()
+        if hasattr(self.optimizer, "eval"):
+            self.optimizer.eval()
+        total, weight = torch.zeros((), device=self.args.device), 0
+        for item in dataloader:
+            total += self.engine.loss(self.model, item["plan"])
+            weight += item["plan"].weight
+        loss = self.accelerator.reduce(total, "sum").item() / weight
+        self._clock += time.perf_counter() - started
+        return EvalLoopOutput(None, None, {f"{metric_key_prefix}_loss": loss}, len(dataloader.dataset))
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs and self._since_log:
+            now, counts = time.perf_counter(), self._since_log
+            logs["tokens_per_second"] = counts["step_tokens"] / (now - self._clock)
+            logs["work_saved"] = 1 - counts["tree_tokens"] / counts["step_tokens"]
+            self._clock, self._since_log = now, Counter()
+        super().log(logs, start_time)
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        if self.args.should_save:
+            save_adapter(self.model, output_dir or self.args.output_dir)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        load_adapter_weights(self.model, Path(resume_from_checkpoint))
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        """`Trainer` writes in place. Here a checkpoint gets its name only when every rank has finished with it."""
+        run, name = Path(self.args.output_dir), f"checkpoint-{self.state.global_step}"
+        with ExitStack() as undo:
+            undo.callback(setattr, self.args, "output_dir", self.args.output_dir)
+            self.args.output_dir = str(run / _STAGING)
+            Path(self.args.output_dir, name).mkdir(parents=True, exist_ok=True)
+            super(SFTTrainer, self)._save_checkpoint(model, trial)
+        self.accelerator.wait_for_everyone()
+        if self.state.best_global_step == self.state.global_step:
+            self.state.best_model_checkpoint = str(run / name)
+        if self.args.should_save:
+            self.state.save_to_json(str(run / _STAGING / name / "trainer_state.json"))
+            if (run / name).exists():
+                (run / name).rename(run / _STAGING / f"replaced-{time.time_ns()}")
+            (run / _STAGING / name).rename(run / name)
+            shutil.rmtree(run / _STAGING)
+            best = self.state.best_model_checkpoint
+            rotate_checkpoints(str(run), save_total_limit=self.args.save_total_limit, best_model_checkpoint=best)
+        self.accelerator.wait_for_everyone()
+
+    def _send_telemetry(self) -> None:
+        """Nothing is sent anywhere."""
+
+    def _plan(self, footprint: Footprint, options: MemoryOptions) -> MemoryPlan:
+        held_out = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
+        tables = [table for table in (self.train_dataset, *held_out) if table is not None]
+        longest = max(int(np.max(table.with_format("numpy")["tree_longest"][:])) for table in tables)
+        in_use = footprint.weight_bytes + 4 * footprint.trainable if self.args.device.type != "cpu" else 0
+        return footprint.plan(capacity(options, self.args.device, in_use), longest, options)
+
+    def _checkpoint_of(self, model: Any, processing_class: Any) -> Checkpoint:
+        """The files that decide the tokens: those of the given tokenizer, or else of the model's own checkpoint."""
+        base = base_model(model)
+        if processing_class is None:
+            if not base.name_or_path:
+                raise UsageError("The model was not loaded from a checkpoint. Pass its tokenizer as processing_class.")
+            return Checkpoint(base.name_or_path)
+        processing_class.save_pretrained(self._scratch.name)
+        base.config.save_pretrained(self._scratch.name)
+        return Checkpoint(self._scratch.name)
+
+    def _trees(self, data: Any) -> Sequence[Trees]:
+        mixed = isinstance(data, list) and all(isinstance(part, Source | Trees) for part in data)
+        return [
+            part
+            if isinstance(part, Trees)
+            else load_trees(part, self.checkpoint, report=lambda summary: print_summary(summary, to_stderr=True))
+            for part in (data if mixed and data else [Source(data, options=self._format)])
+        ]
+
+    def _eval_table(self, data: Any) -> Any:
+        if isinstance(data, dict):
+            return {name: self._eval_table(part) for name, part in data.items()}
+        return data if isinstance(data, Dataset) and "tree_ids" in data.column_names else join(self._trees(data))[0]
+
+
+def _with_adapters(model: Any, config: LoraConfig | None, seed: int) -> Any:
+    base = base_model(model)
+    if base.config.model_type not in MODEL_TYPES or not hasattr(base, "lm_head"):
+        raise UsageError(
+            f"{type(base).__name__} is not Gemma 4's published class, and its adapter would load there as all zeros."
+            " Load the model with AutoModelForImageTextToText."
+        )
+    if base.dtype == torch.float16:
+        raise UsageError("The model is in fp16, in which Gemma 4 overflows. Load it in bfloat16 or float32.")
+    if not isinstance(model, PeftModel):
+        torch.manual_seed(seed)
+        return add_adapters(model, config or LoraConfig(r=16, lora_alpha=32))
+    if config is not None:
+        raise UsageError("The model has an adapter already. Leave peft_config out.")
+    check_config(model.active_peft_config)
+    for name, weight in base.named_parameters():
+        if weight.requires_grad and name.startswith(("lm_head", "model.language_model.embed_tokens")):
+            raise UsageError(f"{name} is trainable, but the head and the embeddings must stay frozen.")
+    return model
+
+
+def _names_one_of(name: Any, datasets: Any) -> bool:
+    return isinstance(name, str) and isinstance(datasets, dict) and name in datasets
+
+
+def _average(gradients: list[Tensor]) -> None:
+    flat = torch.cat([gradient.flatten() for gradient in gradients])
+    dist.all_reduce(flat)
+    flat /= dist.get_world_size()
+    for gradient, part in zip(gradients, flat.split([gradient.numel() for gradient in gradients]), strict=True):
+        gradient.copy_(part.view_as(gradient))

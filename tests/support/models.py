@@ -1,0 +1,113 @@
+"""Small checkpoints in the published layout, and the reference: one sequence per step through plain transformers."""
+
+import json
+import shutil
+
+import torch
+from transformers import AutoConfig, AutoModelForImageTextToText
+
+from gemma4_ft.encode.tiny import tiny_folder
+from gemma4_ft.format import control
+
+SIZES = ("E2B", "E4B", "12B", "26B-A4B", "31B")
+WINDOW = 24
+
+
+def shrink(published, folder, real_tokenizer=False):
+    """Keep every switch of the published config, at toy widths. The small tokenizer of `tiny` keeps tests quick."""
+    shutil.copytree(published, folder)
+    config = json.loads((published / "config.json").read_text())
+    text = config["text_config"]
+    kinds = ["sliding_attention", "sliding_attention", "full_attention"]
+    if text["num_kv_shared_layers"]:
+        kinds += ["sliding_attention", "full_attention"]
+        text.update(num_kv_shared_layers=2, hidden_size_per_layer_input=16)
+    text.update(layer_types=kinds, num_hidden_layers=len(kinds), sliding_window=WINDOW)
+    text.update(hidden_size=64, intermediate_size=128, head_dim=16, global_head_dim=32, num_attention_heads=4)
+    text["num_key_value_heads"] = min(text["num_key_value_heads"], 2)
+    if text["num_global_key_value_heads"]:
+        text["num_global_key_value_heads"] = 1
+    if text["enable_moe_block"]:
+        text.update(num_experts=6, top_k_experts=2, moe_intermediate_size=64)
+    _shrink_towers(config)
+    if not real_tokenizer:
+        _use_small_tokenizer(config, folder)
+    (folder / "config.json").write_text(json.dumps(config))
+
+    torch.manual_seed(0)
+    model = AutoModelForImageTextToText.from_config(AutoConfig.from_pretrained(folder), dtype=torch.float32)
+    with torch.no_grad():
+        for name, tensor in model.state_dict().items():
+            if "norm" in name or name.endswith(("layer_scalar", "router.scale", "per_expert_scale")):
+                tensor.uniform_(0.6, 1.2)
+        model.model.language_model.norm.weight.mul_(8)  # so that the soft cap matters
+    model.save_pretrained(folder / "saved")
+    (folder / "saved" / "model.safetensors").rename(folder / "model.safetensors")
+    shutil.rmtree(folder / "saved")
+    return folder
+
+
+def _shrink_towers(config):
+    vision, audio = config["vision_config"], config["audio_config"]
+    if config["model_type"] == "gemma4_unified":
+        vision.update(mm_embed_dim=64, output_proj_dims=64)
+        return
+    vision.update(hidden_size=32, intermediate_size=64, num_hidden_layers=1, head_dim=16, global_head_dim=16)
+    vision.update(num_attention_heads=2, num_key_value_heads=2)
+    if audio:
+        audio.update(hidden_size=32, num_hidden_layers=1, num_attention_heads=2, output_proj_dims=64)
+
+
+def _use_small_tokenizer(config, folder):
+    shutil.copyfile(tiny_folder() / "tokenizer.json", folder / "tokenizer.json")
+    shutil.copyfile(tiny_folder() / "generation_config.json", folder / "generation_config.json")
+    ids = json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"]
+    config["text_config"].update(vocab_size=len(ids), vocab_size_per_layer_input=len(ids))
+    marks = {"image": control.IMAGE, "audio": control.AUDIO, "video": control.VIDEO}
+    marks |= {
+        "boi": control.IMAGE_START,
+        "eoi": control.IMAGE_END,
+        "boa": control.AUDIO_START,
+        "eoa": control.AUDIO_END,
+    }
+    config.update({f"{name}_token_id": ids[control.SPELLINGS[mark]] for name, mark in marks.items()})
+    config.update(eoa_token_index=config["eoa_token_id"], eos_token_id=[1, ids["<turn|>"]])
+
+
+def load_plain(folder, **settings):
+    return AutoModelForImageTextToText.from_pretrained(folder, **{"dtype": torch.float32, **settings})
+
+
+def randomize_adapters(model, seed=0, size=0.05):
+    """PEFT starts B at zero, which would hide every fault in the gradient of A."""
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            if "lora_B" in name:
+                weight.copy_(torch.randn(weight.shape, generator=generator) * size)
+    return model
+
+
+def gradients(model):
+    found = {name: weight.grad.float().cpu() for name, weight in model.named_parameters() if weight.requires_grad}
+    model.zero_grad()
+    return found
+
+
+def reference(model, trees):
+    """The mean loss over all trained tokens and its gradients, from the model's own forward and loss."""
+    rows = [(torch.tensor(ids).long(), torch.tensor(marks) > 0) for tree in trees for _, ids, marks in tree.sequences()]
+    total, loss = sum(int(trained.sum()) for _, trained in rows), 0.0
+    for ids, trained in rows:
+        if trained.any():
+            labels = ids.masked_fill(~trained, -100)
+            part = model(input_ids=ids[None], labels=labels[None], use_cache=False).loss * trained.sum() / total
+            part.backward()
+            loss += part.item()
+    return loss, gradients(model)
+
+
+def relative_error(found, expected):
+    """The worst over all tensors, so that one wrong layer cannot hide among the others."""
+    assert found.keys() == expected.keys()
+    return max(float((found[name] - expected[name]).norm() / expected[name].norm()) for name in expected)
