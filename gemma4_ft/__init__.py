@@ -15,6 +15,10 @@ if TYPE_CHECKING:
     from gemma4_ft.pipeline.summary import InvalidData, Summary
     from gemma4_ft.pipeline.validation import validate_data
     from gemma4_ft.read import ReadOptions
+    from gemma4_ft.train.data import Source
+    from gemma4_ft.train.job import plan_recipe, train_recipe
+    from gemma4_ft.train.memory_options import MemoryOptions
+    from gemma4_ft.train.trainer import Gemma4Trainer
 
 __all__ = [
     "Call",
@@ -22,20 +26,25 @@ __all__ = [
     "Finding",
     "FormatOptions",
     "Gemma4Error",
+    "Gemma4Trainer",
     "Inspector",
     "InvalidData",
     "Media",
+    "MemoryOptions",
     "Model",
     "ReadOptions",
     "Result",
+    "Source",
     "Summary",
     "System",
     "User",
     "convert_data",
     "parse_completion",
     "parse_text",
+    "plan_recipe",
     "read_conversations",
     "render",
+    "train_recipe",
     "validate_data",
 ]
 
@@ -51,6 +60,10 @@ _MODULES = {
     "pipeline.summary": ("InvalidData", "Summary"),
     "pipeline.validation": ("validate_data",),
     "read": ("ReadOptions",),
+    "train.data": ("Source",),
+    "train.job": ("plan_recipe", "train_recipe"),
+    "train.memory_options": ("MemoryOptions",),
+    "train.trainer": ("Gemma4Trainer",),
 }
 
 

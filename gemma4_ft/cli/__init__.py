@@ -37,7 +37,7 @@ class _Commands(click.Group):
             remedy = "Free some space, or write to another disk." if full else "Check the path and its permissions."
             message, status = f"{error}. {remedy}", 1
         click.echo(f"error: {printable(message)}", err=True)
-        ctx.exit(status)
+        raise SystemExit(status)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

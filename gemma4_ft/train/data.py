@@ -13,7 +13,9 @@ from typing import Any
 from uuid import uuid4
 
 import numpy as np
+import torch.distributed as dist
 import xxhash
+from accelerate.utils import broadcast_object_list
 from datasets import Dataset, concatenate_datasets
 from filelock import FileLock
 
@@ -21,7 +23,7 @@ from gemma4_ft.conversation import Json
 from gemma4_ft.encode import store
 from gemma4_ft.encode.checkpoint import Checkpoint
 from gemma4_ft.errors import Gemma4Error, UsageError
-from gemma4_ft.files import atomic, cache_folder
+from gemma4_ft.files import atomic, cache_folder, write_text
 from gemma4_ft.format.options import Author, FormatOptions
 from gemma4_ft.pipeline.convert import convert_data
 from gemma4_ft.pipeline.summary import Summary
@@ -74,16 +76,28 @@ def load_trees(
     if manifest is not None and manifest["kind"] == "tree":
         folder = Path(data)
     else:
-        folder = cache_folder() / "trees" / _cache_key(source, checkpoint, skip_invalid, group_by)
+        content = _content(data)
+        key = _cache_key(content or (str(data) if is_path else None), source, checkpoint, skip_invalid, group_by)
+        folder, stamp = cache_folder() / "trees" / key, cache_folder() / "trees" / f"{key}.stamp"
+        # Data that cannot be hashed is converted anew, once for all the processes of this launch.
+        wanted = "by content" if content else _launch_id()
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{folder}.lock"):
-            if not folder.exists() and manifest is not None:
-                _trees_from_tokens(Path(data), folder, manifest)
-            elif not folder.exists():
-                settings = {"skip_invalid": skip_invalid, "group_by": group_by, "progress": True}
-                report(convert_data(data, folder, checkpoint, "tree", source.options, source.reading, **settings))
+            if not (folder.exists() and stamp.exists() and stamp.read_text() == wanted):
+                if manifest is not None:
+                    _trees_from_tokens(Path(data), folder, manifest)
+                else:
+                    settings: dict[str, Any] = {"skip_invalid": skip_invalid, "group_by": group_by, "overwrite": True}
+                    options = source.options, source.reading
+                    report(convert_data(data, folder, checkpoint, "tree", *options, progress=True, **settings))
+                write_text(stamp, wanted)
+            return _open(folder, source)
+    return _open(folder, source)
+
+
+def _open(folder: Path, source: Source) -> Trees:
     table = Dataset.from_file(str(folder / store.TREE_FILE))
-    name = str(data) if is_path else "<dataset>"
+    name = str(source.data) if isinstance(source.data, str | os.PathLike) else "<dataset>"
     return Trees(name, table, source.weight, store.read_manifest(folder) or {}, _digest(folder / store.TREE_FILE))
 
 
@@ -158,14 +172,20 @@ def _trees_from_tokens(tokens: Path, folder: Path, manifest: dict[str, Json]) ->
         store.write_manifest(new, {**manifest, "kind": "tree"})
 
 
-def _cache_key(source: Source, checkpoint: Checkpoint, *settings: Any) -> str:
-    """Everything that the trees depend on, by content. Data that cannot be hashed is converted anew."""
-    if isinstance(source.data, Dataset):
-        content: Any = _table_digest(source.data)
-    elif (files := source_files(source.data)) is not None:
-        content = [(file.suffixes, _digest(file)) for file in files]
-    else:
-        content = uuid4().hex
+def _launch_id() -> str:
+    return str(broadcast_object_list([uuid4().hex])[0]) if dist.is_initialized() else uuid4().hex
+
+
+def _content(data: Any) -> Json:
+    """A digest of the data, or None for a stream."""
+    if isinstance(data, Dataset):
+        return _table_digest(data)
+    files = source_files(data)
+    return None if files is None else [(file.suffixes, _digest(file)) for file in files]
+
+
+def _cache_key(content: Json, source: Source, checkpoint: Checkpoint, *settings: Any) -> str:
+    """Everything that the trees depend on."""
     options = source.options
     model = _digest(checkpoint.folder / "tokenizer.json"), checkpoint.template(options), checkpoint.context
     tools = _digest(Path(options.tools)) if options.tools and Path(options.tools).is_file() else None
@@ -191,4 +211,4 @@ def _code_digest() -> list[str]:
 
 def _digest(path: Path) -> str:
     with path.open("rb") as file:
-        return file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return file_digest(file, xxhash.xxh3_128).hexdigest()

@@ -16,10 +16,12 @@ from trl import SFTConfig
 from gemma4_ft.encode.checkpoint import Checkpoint
 from gemma4_ft.errors import Gemma4Error, UsageError
 from gemma4_ft.files import atomic
+from gemma4_ft.report.curves import write_curves
 from gemma4_ft.report.findings import print_summary, printable
 from gemma4_ft.train.adapters import load_adapter_weights, save_adapter
 from gemma4_ft.train.arguments import RECIPE_DEFAULTS, check_recipe_fields
 from gemma4_ft.train.callbacks import MetricsFile, Progress, SaveOnSignal
+from gemma4_ft.train.checkpoints import saving
 from gemma4_ft.train.model import load_model
 from gemma4_ft.train.overview import Overview, adapt, load_data, start_folder
 from gemma4_ft.train.placement import place
@@ -65,7 +67,7 @@ def train_recipe(recipe: Recipe | str | Path, overrides: Sequence[str] = (), ove
         say(f"Held-out loss: {losses[0]:.4f} before training, {losses[-1]:.4f} after.")
     if recipe.show_sample and overview.held_out:
         say(sample(model, overview.checkpoint.tokenizer, overview.held_out[0]))
-    say(f"The adapter is in {run.adapter}.")
+    say(f"The adapter is in {run.adapter}, and the loss curves are in {run.folder / 'report.html'}.")
     return run
 
 
@@ -89,10 +91,8 @@ def _speaker(args: SFTConfig) -> Any:
 
 
 def _overview(recipe: Recipe, args: SFTConfig) -> Overview:
-    with args.main_process_first(local=False, desc="conversion"):
-        data = load_data(
-            recipe, checkpoint := Checkpoint(recipe.model), lambda summary: print_summary(summary, to_stderr=True)
-        )
+    checkpoint = Checkpoint(recipe.model)
+    data = load_data(recipe, checkpoint, lambda summary: print_summary(summary, to_stderr=True))
     return Overview.of(recipe, checkpoint, *data, args.device, args.world_size)
 
 
@@ -151,6 +151,7 @@ def _train(model: Any, overview: Overview, args: SFTConfig, run: Run, checkpoint
     if overview.held_out and trainer.state.global_step not in evaluated:
         trainer.evaluate()
     if args.should_save:
-        with atomic(run.adapter) as folder:
+        with atomic(run.adapter) as folder, saving(folder):
             save_adapter(model, folder)
+            write_curves(run.folder / "report.html", run.history(), list(overview.lines()))
     trainer.accelerator.wait_for_everyone()

@@ -42,6 +42,8 @@ def load_model(checkpoint: Checkpoint, dtype: torch.dtype, media: frozenset[str]
     if not any(folder.glob("*.safetensors")):
         raise Gemma4Error(f"{checkpoint.name} has no weights (*.safetensors). Download the whole checkpoint.")
     verbosity = logging.get_verbosity()
+    bars = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
     logging.set_verbosity_error()  # it would list every tensor of the towers that are left out
     try:
         model, report = AutoModelForImageTextToText.from_pretrained(
@@ -51,6 +53,8 @@ def load_model(checkpoint: Checkpoint, dtype: torch.dtype, media: frozenset[str]
         raise Gemma4Error(f"The weights of {checkpoint.name} are damaged ({error}). Download them again.") from error
     finally:
         logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
     if wrong := sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}):
         raise Gemma4Error(
             f"{checkpoint.name} lacks {len(wrong)} tensors or has them in another shape, such as {wrong[0]}."

@@ -142,6 +142,9 @@ class Overview:
         yield from (f"warning: {warning}" for warning in self._warnings())
 
     def _warnings(self) -> Iterator[str]:
+        for part in {part.name: part for part in self.held_out + self.train}.values():
+            if findings := ", ".join(f"{count:,} {code}" for code, count in part.manifest["findings"].items()):
+                yield f"{part.name} has findings: {findings}. `gemma4-ft validate` shows them."
         if not self.held_out:
             return
         conversations = sum(len(part.table) for part in self.held_out)

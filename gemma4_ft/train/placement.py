@@ -26,6 +26,10 @@ class HostEmbedding(nn.Module):
         rows = rows.pin_memory() if scale.is_cuda else rows
         return rows.to(scale.device, non_blocking=True) * scale.to(rows.dtype)
 
+    def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
+        """A model that is merged and saved afterwards must still be whole."""
+        destination[f"{prefix}weight"] = self.weight
+
 
 def place(model: Any, device: torch.device, quantize: bool = False, shard: bool = False) -> None:
     """`model` may have adapters already. They stay whole on every rank, in fp32."""

@@ -42,9 +42,9 @@ class Lora(_Section):
     """Other keys are fields of peft.LoraConfig."""
 
     model_config = ConfigDict(extra="allow")
-    r: int = Field(16, gt=0)
-    alpha: float = Field(32, gt=0)
-    dropout: float = Field(0.0, ge=0, lt=1)
+    r: int = Field(default=16, gt=0)
+    alpha: float = Field(default=32, gt=0)
+    dropout: float = Field(default=0.0, ge=0, lt=1)
     experts: bool = False
     """Adapt the experts of 26B-A4B too."""
     start_from: str | None = None
@@ -62,7 +62,7 @@ class Recipe(_Section):
     eval_group: str | None = None
     """A column whose rows stay on one side of the split."""
     output: str
-    batch_size: int = Field(16, gt=0)
+    batch_size: int = Field(default=16, gt=0)
     """Conversations in an optimizer step, over all processes."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     quantize: Literal["4bit"] | None = None
@@ -125,7 +125,7 @@ def load_recipe(name: str | Path, overrides: Sequence[str] = ()) -> Recipe:
         if not equals or not key:
             raise UsageError(f"{override!r} is not an override. Write key=value, such as trainer.max_steps=10.")
         literal = key in ("format.system", "model", "output")
-        value = text if literal and text != "null" else _parse(text, override)
+        value: Any = text if literal and text != "null" else _parse(text, override)
         for part in reversed(key.split(".")):
             value = {part: value}
         settings = _merge(settings, value)
@@ -175,7 +175,8 @@ def _read(path: Path, parents: tuple[Path, ...]) -> dict[str, Any]:
     if not isinstance(settings, dict):
         raise UsageError(f"{path} is not a recipe. It needs keys such as model, data and output.")
     _locate_inputs(settings, path.parent)
-    bases, merged = settings.pop("extends", None) or [], {}
+    bases = settings.pop("extends", None) or []
+    merged: dict[str, Any] = {}
     for base in bases if isinstance(bases, list) else [bases]:
         merged = _merge(merged, _read(_find(str(base), path.parent), (*parents, path.resolve())))
     return _merge(merged, settings)

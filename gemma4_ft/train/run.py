@@ -1,19 +1,31 @@
 """A run folder: what was trained, and whether a command may continue it."""
 
 import json
-import shutil
 from pathlib import Path
 
 from gemma4_ft.conversation import Json
 from gemma4_ft.errors import Gemma4Error, UsageError
 from gemma4_ft.files import write_text
 from gemma4_ft.format.options import FormatOptions
+from gemma4_ft.train.checkpoints import checkpoints_in, discard
 from gemma4_ft.train.recipe import Recipe, make_recipe
 
 FORMAT_VERSION = 1
 # These change how a run is computed or shown, not its result, so a run continues across a change to them.
-_FREE = ("output", "memory.", "compile", "parallel", "show_sample", "data", "eval_data", "format.tools")
-_FREE += ("trainer.save_", "trainer.logging_", "trainer.report_to", "trainer.disable_tqdm", "trainer.hub_token")
+_FREE = (
+    "output",
+    "memory.",
+    "compile",
+    "parallel",
+    "show_sample",
+    "data",
+    "eval_data",
+    "format.tools",
+    "trainer.save_",
+    "trainer.logging_",
+    "trainer.report_to",
+    "trainer.disable_tqdm",
+)
 
 
 class Run:
@@ -48,8 +60,7 @@ class Run:
 
     def checkpoints(self) -> list[Path]:
         """Oldest first."""
-        found = [path for path in self.folder.glob("checkpoint-*") if path.name.removeprefix("checkpoint-").isdigit()]
-        return sorted(found, key=lambda path: int(path.name.removeprefix("checkpoint-")))
+        return checkpoints_in(self.folder)
 
     def check_folder(self) -> None:
         """A run never writes among other people's files."""
@@ -62,8 +73,7 @@ class Run:
         record = {"format_version": FORMAT_VERSION, "recipe": recipe.model_dump(mode="json"), **facts}
         if self._record.exists() and (self.finished or self.checkpoints()):
             if overwrite:
-                for path in [self.adapter, *self.checkpoints()]:
-                    shutil.rmtree(path, ignore_errors=True)
+                discard([*self.checkpoints(), *([self.adapter] if self.finished else [])], self.folder)
             elif changes := _changes({**self.record, "recipe": self.recipe.model_dump(mode="json")}, record):
                 raise Gemma4Error(
                     f"{self.folder} holds a run that differs in {', '.join(changes)}."
@@ -80,7 +90,7 @@ def _changes(old: dict[str, Json], new: dict[str, Json]) -> list[str]:
     """Data is compared by what it holds, not by where it lies."""
 
     def settings(record: dict[str, Json]) -> dict[str, Json]:
-        flat = {}
+        flat: dict[str, Json] = {}
         for key, value in record["recipe"].items():
             flat |= {f"{key}.{name}": part for name, part in value.items()} if isinstance(value, dict) else {key: value}
         content = {

@@ -1,7 +1,6 @@
 """TRL's `SFTTrainer` on prefix trees. Callbacks, schedulers, loggers and checkpoints work as they do there."""
 
 import os
-import shutil
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -19,7 +18,7 @@ from peft import LoraConfig, PeftModel
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from transformers import AutoTokenizer
-from transformers.trainer_utils import EvalLoopOutput, rotate_checkpoints
+from transformers.trainer_utils import EvalLoopOutput
 from trl import SFTConfig, SFTTrainer
 
 from gemma4_ft.encode.checkpoint import MODEL_TYPES, Checkpoint
@@ -29,6 +28,7 @@ from gemma4_ft.report.findings import print_summary
 from gemma4_ft.train.adapters import add_adapters, check_config, load_adapter_weights, save_adapter
 from gemma4_ft.train.arguments import for_tree_training
 from gemma4_ft.train.batching import Batches, plan_loader
+from gemma4_ft.train.checkpoints import STAGING, publish, saving
 from gemma4_ft.train.compute.engine import base_model
 from gemma4_ft.train.data import Source, Trees, join, load_trees
 from gemma4_ft.train.memory import Footprint, MemoryPlan
@@ -36,8 +36,6 @@ from gemma4_ft.train.memory_options import MemoryOptions
 from gemma4_ft.train.model import choose_dtype, load_model
 from gemma4_ft.train.placement import place
 from gemma4_ft.train.setup import capacity, make_engine, make_layout
-
-_STAGING = ".saving"
 
 
 class NonFiniteGradients(Gemma4Error):
@@ -189,22 +187,18 @@ class Gemma4Trainer(SFTTrainer):
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         """`Trainer` writes in place. Here a checkpoint gets its name only when every rank has finished with it."""
         run, name = Path(self.args.output_dir), f"checkpoint-{self.state.global_step}"
-        with ExitStack() as undo:
+        staged = run / STAGING / name
+        with ExitStack() as undo, saving(staged):
             undo.callback(setattr, self.args, "output_dir", self.args.output_dir)
-            self.args.output_dir = str(run / _STAGING)
-            Path(self.args.output_dir, name).mkdir(parents=True, exist_ok=True)
+            self.args.output_dir = str(staged.parent)
+            staged.mkdir(parents=True, exist_ok=True)
             super(SFTTrainer, self)._save_checkpoint(model, trial)
         self.accelerator.wait_for_everyone()
         if self.state.best_global_step == self.state.global_step:
             self.state.best_model_checkpoint = str(run / name)
         if self.args.should_save:
-            self.state.save_to_json(str(run / _STAGING / name / "trainer_state.json"))
-            if (run / name).exists():
-                (run / name).rename(run / _STAGING / f"replaced-{time.time_ns()}")
-            (run / _STAGING / name).rename(run / name)
-            shutil.rmtree(run / _STAGING)
-            best = self.state.best_model_checkpoint
-            rotate_checkpoints(str(run), save_total_limit=self.args.save_total_limit, best_model_checkpoint=best)
+            self.state.save_to_json(str(staged / "trainer_state.json"))
+            publish(staged, run, self.args.save_total_limit, self.state.best_model_checkpoint)
         self.accelerator.wait_for_everyone()
 
     def _send_telemetry(self) -> None:

@@ -48,7 +48,7 @@ class _TreeAttention(torch.autograd.Function):
         ctx.mask, ctx.scale = mask, scale
         output = torch.empty_like(blocks := _blocks(query))
         for group, inputs in _gathered(blocks, key, value, mask):
-            output[group.blocks] = attend(*inputs, _visible(group, mask.plan.window), scale)
+            output[group.blocks] = attend(inputs, _visible(group, mask.plan.window), scale)
         return output.flatten(0, 1)[: len(query)]
 
     @staticmethod
@@ -61,7 +61,7 @@ class _TreeAttention(torch.autograd.Function):
         for group, inputs in _gathered(_blocks(query), key, value, mask):
             with torch.enable_grad():
                 inputs = [tensor.detach().requires_grad_() for tensor in inputs]
-                output = attend(*inputs, _visible(group, mask.plan.window), ctx.scale)
+                output = attend(inputs, _visible(group, mask.plan.window), ctx.scale)
             grad_query[group.blocks], *grads = torch.autograd.grad(output, inputs, grad_blocks[group.blocks])
             for total, part in zip(grad_states, grads, strict=True):
                 total.index_add_(0, group.keys[0].flatten(), part.flatten(0, 1).float())
@@ -73,11 +73,12 @@ class _TreeAttention(torch.autograd.Function):
         return grad_query.flatten(0, 1)[: len(query)], *own.to(key.dtype), None, None
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, scale: float) -> Tensor:
-    """`query` is [blocks, BLOCK, heads, size], `key` and `value` [blocks, keys, key heads, size].
+def attend(inputs: list[Tensor], visible: Tensor, scale: float) -> Tensor:
+    """The query is [blocks, BLOCK, heads, size], the key and the value [blocks, keys, key heads, size].
 
     The query heads of one key head are folded into the query axis, since a mask with `enable_gqa` is slow on CUDA.
     """
+    query, key, value = inputs
     heads = key.shape[2]
     folded = query.unflatten(2, (heads, -1)).transpose(1, 2)  # [blocks, key heads, BLOCK, group, size]
     key, value, visible = key.transpose(1, 2), value.transpose(1, 2), visible[:, None, :, None]

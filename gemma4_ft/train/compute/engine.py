@@ -54,7 +54,8 @@ class Engine:
             undo.enter_context(kernels.compiled(self.compile))
             undo.callback(setattr, decoder.config, "_attn_implementation", decoder.config._attn_implementation)
             decoder.config._attn_implementation = attention.NAME
-            for module, forward in [*fast_forwards(decoder), (model, partial(_forward, model, self.recomputed))]:
+            _swap_forward(model, partial(_forward, model, self.recomputed), undo)
+            for module, forward in fast_forwards(decoder):
                 _swap_forward(module, forward, undo)
             yield
 

@@ -87,7 +87,8 @@ class _Norm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return kernels.normed_backward(grad.contiguous(), *ctx.saved_tensors, ctx.eps), None, None
+        x, weight = ctx.saved_tensors
+        return kernels.normed_backward(grad.contiguous(), x, weight, ctx.eps), None, None
 
 
 def _mlp_forward(module: Any, x: Tensor) -> Tensor:

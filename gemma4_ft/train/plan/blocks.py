@@ -55,8 +55,8 @@ def plan_attention(
     groups = []
     for blocks, width in _similar([len(rows) for rows in seen], group_pairs):
         rows = np.full((len(blocks), width), -1)
-        for row, block in zip(rows, blocks, strict=True):
-            row[: len(seen[block])] = seen[block]
+        for row, number in zip(rows, blocks, strict=True):
+            row[: len(seen[number])] = seen[number]
         groups.append(Group(np.array(blocks), np.stack([padded[blocks], positions[blocks]]), table.take(rows, axis=1)))
     return AttentionPlan(groups, window, carried_from)
 
