@@ -1,0 +1,136 @@
+"""What the benchmarks share: the test data, the clock, the memory meter and the tables."""
+
+import atexit
+import ctypes
+import gc
+import json
+import os
+import platform
+import random
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+WORKLOADS = ("instruct", "chat", "tools", "shared_tools", "agent", "reasoning")
+GIB = 1 << 30
+
+
+@cache
+def scratch() -> Path:
+    folder = tempfile.TemporaryDirectory()
+    atexit.register(folder.cleanup)
+    os.environ["GEMMA4_FT_CACHE"] = folder.name
+    return Path(folder.name)
+
+
+def test_data() -> Path:
+    if not os.environ.get("GEMMA4_FT_TEST_DATA"):
+        raise SystemExit("Set GEMMA4_FT_TEST_DATA to the folder that holds workloads/, hub/ and tools/.")
+    return Path(os.environ["GEMMA4_FT_TEST_DATA"])
+
+
+@cache
+def published(size: str) -> Path:
+    """The published configuration, tokenizer and template, without weights."""
+    subprocess.run([sys.executable, "-B", test_data() / "tools" / "unpack_hub.py", scratch() / "hub"], check=True)
+    return scratch() / "hub" / f"gemma-4-{size}-it"
+
+
+def workload(name: str) -> list[dict[str, Any]]:
+    """The conversations, in a fixed random order."""
+    rows = [json.loads(line) for line in (test_data() / "workloads" / f"{name}.jsonl").read_bytes().splitlines()]
+    random.Random(0).shuffle(rows)
+    return rows
+
+
+def device() -> Any:
+    import torch
+
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def clock() -> float:
+    import torch
+
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def matrix_rate() -> float:
+    """Floating-point operations a second in a large bf16 product: the best of several."""
+    import torch
+
+    size = 8192 if torch.cuda.is_available() else 2048
+    a, b = torch.randn(2, size, size, device=device(), dtype=torch.bfloat16)
+    times = []
+    for _ in range(20):
+        start = clock()
+        a @ b.T
+        times.append(clock() - start)
+    return 2 * size**3 / min(times)
+
+
+def machine() -> str:
+    import torch
+    import transformers
+    import trl
+
+    name = torch.cuda.get_device_name() if torch.cuda.is_available() else f"{torch.get_num_threads()} CPU cores"
+    versions = f"torch {torch.__version__}, transformers {transformers.__version__}, trl {trl.__version__}"
+    return f"{name} ({platform.machine()}), {versions}"
+
+
+class _MallocInfo(ctypes.Structure):
+    _fields_ = [(name, ctypes.c_size_t) for name in ["arena", "a", "b", "c", "mapped", "d", "e", "used", "f", "g"]]
+
+
+def _allocated() -> int:
+    """Bytes that glibc has handed out. Unlike the resident size, it leaves out what is free for reuse."""
+    mallinfo = ctypes.CDLL("libc.so.6").mallinfo2
+    mallinfo.restype = _MallocInfo
+    info = mallinfo()
+    return info.used + info.mapped
+
+
+@contextmanager
+def peak_memory() -> Iterator[SimpleNamespace]:
+    """`.bytes` is the peak allocation above that at the start. On a CPU it is sampled every 10 ms."""
+    import torch
+
+    gc.collect()
+    peak = SimpleNamespace(bytes=0)
+    if torch.cuda.is_available():
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        yield peak
+        peak.bytes = torch.cuda.max_memory_allocated() - before
+        return
+    before, done = _allocated(), threading.Event()
+
+    def watch() -> None:
+        while not done.wait(0.01):
+            peak.bytes = max(peak.bytes, _allocated() - before)
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        yield peak
+    finally:
+        done.set()
+        watcher.join()
+
+
+def table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """Print Markdown, a row as soon as it is measured."""
+    print(f"\n### {title}\n\n| {' | '.join(header)} |\n|{'---|' * len(header)}", flush=True)
+    for row in rows:
+        print(f"| {' | '.join(map(str, row))} |", flush=True)

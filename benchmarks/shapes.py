@@ -1,0 +1,98 @@
+"""Models at the published widths, with random weights. Nothing is downloaded."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers.initialization import no_init_weights
+
+VOCABULARY = 262_144
+_COLUMNS = [
+    "num_hidden_layers",
+    "num_kv_shared_layers",
+    "hidden_size",
+    "intermediate_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "num_global_key_value_heads",
+    "hidden_size_per_layer_input",
+    "sliding_window",
+]
+_WIDTHS = {
+    "E2B": (35, 20, 1536, 6144, 8, 1, None, 256, 512),
+    "E4B": (42, 18, 2560, 10240, 8, 2, None, 256, 512),
+    "12B": (48, 0, 3840, 15360, 16, 8, 1, 0, 1024),
+    "26B-A4B": (30, 0, 2816, 2112, 16, 8, 2, 0, 1024),
+    "31B": (60, 0, 5376, 21504, 32, 16, 4, 0, 1024),
+}
+SIZES = tuple(_WIDTHS)
+
+
+@dataclass(frozen=True)
+class Shape:
+    """`layers` cuts the depth. The vocabulary is then cut alike, so that the head keeps its share of the work.
+
+    `narrow` divides the widths, for a trial on a small machine.
+    """
+
+    size: str
+    layers: int | None = None
+    narrow: int = 1
+
+    def __str__(self) -> str:
+        depth = f", {self.layers} of {_WIDTHS[self.size][0]} layers" if self.layers else ""
+        return self.size + depth + (f", 1/{self.narrow} width" if self.narrow > 1 else "")
+
+    @property
+    def vocabulary(self) -> int:
+        full = _WIDTHS[self.size][0]
+        return VOCABULARY * (self.layers or full) // full // self.narrow // 128 * 128
+
+    def config(self) -> Any:
+        text: dict[str, Any] = dict(zip(_COLUMNS, _WIDTHS[self.size], strict=True))
+        full, period = text["num_hidden_layers"], 5 if self.size == "E2B" else 6
+        layers = self.layers or full
+        shared = round(text["num_kv_shared_layers"] * layers / full)
+        text.update(
+            num_hidden_layers=layers,
+            num_kv_shared_layers=shared,
+            layer_types=[
+                "sliding_attention" if (part - 1 - n) % period else "full_attention"
+                for part in (layers - shared, shared)
+                for n in range(part)
+            ],
+            head_dim=256,
+            global_head_dim=512,
+            vocab_size=self.vocabulary,
+            vocab_size_per_layer_input=self.vocabulary,
+            final_logit_softcapping=30.0,
+            use_double_wide_mlp=self.size == "E2B",
+            attention_k_eq_v=not self.size.startswith("E"),
+        )
+        if self.size == "26B-A4B":
+            text.update(enable_moe_block=True, num_experts=128, top_k_experts=8, moe_intermediate_size=704)
+        if self.narrow > 1:
+            for name in text.keys() & {"hidden_size", "intermediate_size", "moe_intermediate_size"}:
+                text[name] = max(text[name] // self.narrow // 64, 1) * 64
+            text.update(head_dim=256 // self.narrow, global_head_dim=512 // self.narrow)
+        kind = "gemma4_unified" if self.size == "12B" else "gemma4"
+        return AutoConfig.for_model(kind, text_config=text, vision_config=None, audio_config=None)
+
+    def model(self, dtype: torch.dtype = torch.bfloat16, device: torch.device | str = "cpu") -> Any:
+        return random_model(self.config(), dtype, device)
+
+
+def random_model(config: Any, dtype: torch.dtype, device: torch.device | str = "cpu") -> Any:
+    """Matrices repeat one block of random numbers, since drawing billions would take minutes."""
+    with no_init_weights(), torch.device(device):
+        model = AutoModelForImageTextToText.from_config(config, dtype=dtype)
+    model.tie_weights()
+    block = (torch.randn(16_777_259, generator=torch.Generator().manual_seed(0)) * 0.02).to(device, dtype)
+    for number, (name, weight) in enumerate(model.requires_grad_(False).named_parameters()):
+        if weight.ndim > 1:
+            for part in weight.view(-1).split(len(block) - 100_003 * (number % 97 + 1)):
+                part.copy_(block[-len(part) :])
+        elif "q_norm" in name:
+            weight.fill_(0.1)  # Gemma 4 does not scale attention scores, so ones would saturate the softmax
+    return model

@@ -1,0 +1,174 @@
+"""One timed training run for each side, through its real trainer, on the same model with the same adapters."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+from datasets import Dataset
+from peft import LoraConfig
+from transformers import PrinterCallback, TrainerCallback
+from trl import SFTConfig, SFTTrainer
+from trl.chat_template_utils import get_training_chat_template
+
+from benchmarks.common import clock, peak_memory, scratch
+from gemma4_ft import FormatOptions, Gemma4Trainer, MemoryOptions
+from gemma4_ft.encode import store
+from gemma4_ft.encode.tree import MASKED, Tree, build_tree
+from gemma4_ft.findings import Notes
+from gemma4_ft.pipeline.job import Job
+from gemma4_ft.train.adapters import add_adapters
+
+Row = dict[str, list[int]]
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: float
+    """The mean of the optimizer steps after the first, which warms up."""
+    start_up: float
+    """From the trainer's constructor to the end of the first optimizer step."""
+    peak: int
+    losses: list[float]
+
+
+class _Stopwatch(TrainerCallback):
+    def __init__(self) -> None:
+        self.marks = [clock()]
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.marks.append(clock())
+
+    def run(self, trainer: Any) -> Timing:
+        trainer.add_callback(self)
+        trainer.remove_callback(PrinterCallback)
+        with peak_memory() as peak:
+            trainer.train()
+        first, *rest = np.diff(self.marks).tolist()
+        losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+        return Timing(fmean(rest), first, peak.bytes, losses)
+
+
+def with_adapters(model: Any) -> Any:
+    return add_adapters(model, LoraConfig(r=16, lora_alpha=32))
+
+
+def arguments(steps: int, **settings: Any) -> SFTConfig:
+    quiet = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True, "logging_steps": 1}
+    cpu = not torch.cuda.is_available()
+    return SFTConfig(str(scratch() / "run"), max_steps=steps, learning_rate=1e-5, use_cpu=cpu, **quiet, **settings)
+
+
+def trees_of(
+    rows: Sequence[Any], checkpoint: Path, vocabulary: int, options: FormatOptions | None = None
+) -> list[Tree]:
+    job, trees = Job(checkpoint, options), []
+    for row in rows:
+        job.render(prepared := job.check(row, Notes()), Notes())
+        tree = build_tree(prepared.steps)
+        trees.append(replace(tree, ids=tree.ids % vocabulary))
+    return trees
+
+
+def rows_per_step(trees: Sequence[Tree]) -> list[Row]:
+    return [
+        {"input_ids": ids.tolist(), "labels": np.where(trained, ids, MASKED).tolist()}
+        for tree in trees
+        for _, ids, trained in tree.sequences()
+    ]
+
+
+def rows_per_conversation(rows: Sequence[Any], tokenizer: Any, vocabulary: int) -> list[Row]:
+    """What `assistant_only_loss` makes of each conversation: TRL's training template and its mask."""
+    settings = {"chat_template": get_training_chat_template(tokenizer), "return_assistant_tokens_mask": True}
+    encoded = [tokenizer.apply_chat_template(row["messages"], tools=row.get("tools"), **settings) for row in rows]
+    pairs = [(np.array(row["input_ids"]) % vocabulary, row["assistant_masks"]) for row in encoded]
+    return [{"input_ids": ids.tolist(), "labels": np.where(mask, ids, MASKED).tolist()} for ids, mask in pairs]
+
+
+@contextmanager
+def restored(model: Any) -> Iterator[None]:
+    """Undo what a trainer does to the model, so that the next one starts alike."""
+    patched = [(module, vars(module).get("forward")) for module in (model, model.get_base_model())]
+    adapters = [(weight, weight.detach().clone()) for weight in model.parameters() if weight.requires_grad]
+    try:
+        yield
+    finally:
+        for module, forward in patched:
+            for name in ("forward", "_original_forward", "_is_accelerate_prepared"):
+                vars(module).pop(name, None)
+            if forward:
+                module.forward = forward
+        for weight, before in adapters:
+            weight.data, weight.grad = before, None
+        model.gradient_checkpointing_disable()
+
+
+def time_ours(
+    model: Any, tokenizer: Any, steps: Sequence[Sequence[Tree]], memory: MemoryOptions | None = None, **settings: Any
+) -> tuple[Timing, Gemma4Trainer]:
+    """`steps` holds the conversations of each optimizer step."""
+    from gemma4_ft.train.batching import plan_loader
+
+    class InOrder(Gemma4Trainer):
+        def get_train_dataloader(self) -> Any:
+            ends = np.cumsum([len(step) for step in steps]).tolist()
+            batches = [list(range(end - len(step), end)) for end, step in zip(ends, steps, strict=True)]
+            return plan_loader(self.train_dataset, batches, self.layout)
+
+    data = _as_data([tree for step in steps for tree in step])
+    with restored(model):
+        stopwatch = _Stopwatch()
+        trainer = InOrder(
+            model, arguments(len(steps)), train_dataset=data, processing_class=tokenizer, memory=memory, **settings
+        )
+        return stopwatch.run(trainer), trainer
+
+
+def time_trl(
+    model: Any, tokenizer: Any, steps: Sequence[Sequence[Row]], batch: int, checkpointing: bool, **settings: Any
+) -> Timing:
+    """Each optimizer step takes its rows `batch` at a time."""
+
+    class InOrder(SFTTrainer):
+        def get_batch_samples(self, _: Any, __: int, device: Any) -> Any:
+            rows = sorted(steps[self.state.global_step], key=lambda row: len(row["input_ids"]))
+            batches = [self.data_collator(rows[start : start + batch]) for start in range(0, len(rows), batch)]
+            return batches, self._get_num_items_in_batch(batches, device)
+
+        def _send_telemetry(self) -> None:
+            pass
+
+    # The accumulation count exceeds any step's batches, so that only a step's last batch ends it.
+    most = max(len(step) for step in steps) + 1
+    args = arguments(
+        len(steps),
+        bf16=True,
+        max_length=None,
+        per_device_train_batch_size=batch,
+        gradient_accumulation_steps=most,
+        gradient_checkpointing=checkpointing,
+        dataset_kwargs={"skip_prepare_dataset": True},
+        **settings,
+    )
+    data = Dataset.from_list([steps[0][0]])
+    with restored(model):
+        stopwatch = _Stopwatch()
+        return stopwatch.run(InOrder(model, args, train_dataset=data, processing_class=tokenizer))
+
+
+def _as_data(trees: Sequence[Tree]) -> Any:
+    from tempfile import mkdtemp
+
+    from gemma4_ft.train.data import Trees
+
+    folder = Path(mkdtemp(dir=scratch())) / "trees"
+    writer = store.TableWriter(folder, "tree")
+    for number, tree in enumerate(trees):
+        writer.write(store.tree_rows(number, tree))
+    writer.close()
+    return [Trees("benchmark", Dataset.from_file(str(folder / store.TREE_FILE)), 1.0, {}, "")]
