@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from transformers.initialization import no_init_weights
 
 VOCABULARY = 262_144
-_COLUMNS = [
+_COLUMNS = (
     "num_hidden_layers",
     "num_kv_shared_layers",
     "hidden_size",
@@ -18,7 +18,7 @@ _COLUMNS = [
     "num_global_key_value_heads",
     "hidden_size_per_layer_input",
     "sliding_window",
-]
+)
 _WIDTHS = {
     "E2B": (35, 20, 1536, 6144, 8, 1, None, 256, 512),
     "E4B": (42, 18, 2560, 10240, 8, 2, None, 256, 512),

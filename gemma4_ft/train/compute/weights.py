@@ -1,5 +1,6 @@
 """Frozen weights that may be stored in 4 bits."""
 
+import logging
 import sys
 from types import ModuleType
 
@@ -9,6 +10,7 @@ from torch import Tensor
 def bitsandbytes() -> ModuleType:
     """Import it without its request to the Hub for an inference kernel, which would make offline work wait."""
     if "bitsandbytes" not in sys.modules:
+        logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # it would ask for that kernel
         kernels = sys.modules.pop("kernels", None)
         sys.modules["kernels"] = None  # type: ignore[assignment]
         try:
