@@ -11,7 +11,7 @@ from gemma4_ft.errors import Gemma4Error
 from gemma4_ft.pipeline.summary import InvalidData
 from gemma4_ft.report.findings import print_summary, printable
 
-_COMMANDS = ("validate", "convert", "inspect", "train")
+_COMMANDS = ("validate", "convert", "inspect", "train", "eval", "chat", "export")
 
 
 class _Commands(click.Group):

@@ -1,0 +1,1 @@
+"""After training: generate, evaluate, chat and export."""

@@ -1,0 +1,36 @@
+"""Load a run's model with its adapter."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from peft import get_peft_model
+from safetensors import safe_open
+
+from gemma4_ft.errors import Gemma4Error
+from gemma4_ft.serve.served import Served
+from gemma4_ft.train.adapters import ADAPTER_FILE, load_adapter_weights, saved_config
+from gemma4_ft.train.compute.weights import bitsandbytes
+from gemma4_ft.train.model import TOWERS, choose_dtype, load_model
+from gemma4_ft.train.placement import place
+
+
+def load_tuned(served: Served, quantize: bool | None = None) -> Any:
+    """On the GPU if there is one, and by default in 4 bits if it was trained so."""
+    device, folder = torch.device("cuda" if torch.cuda.is_available() else "cpu"), served.run.adapter
+    config = saved_config(folder)
+    with safe_open(folder / ADAPTER_FILE, "pt") as tensors:
+        text_only = all(".language_model." in name for name in tensors.offset_keys())
+    dtype = choose_dtype(served.recipe.precision, device, served.checkpoint)
+    model = load_model(served.checkpoint, dtype, frozenset(() if text_only else TOWERS))
+    bitsandbytes()
+    try:
+        model = get_peft_model(model, replace(config, base_model_name_or_path=None))
+    except ValueError as error:
+        raise Gemma4Error(f"The adapter does not fit {served.checkpoint.name}. Check the base model.") from error
+    load_adapter_weights(model, folder)
+    try:
+        place(model, device, bool(served.recipe.quantize) if quantize is None else quantize)
+    except torch.OutOfMemoryError as error:
+        raise Gemma4Error("The model does not fit on the device. Pass --quantize, or export it.") from error
+    return model.eval()
