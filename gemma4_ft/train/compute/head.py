@@ -12,7 +12,7 @@ ROWS = 2048
 
 def tile_elements(device_type: str) -> int:
     """Logits computed at a time: few enough for a CPU's cache, or enough to keep a GPU busy."""
-    return 1 << (21 if device_type == "cpu" else 25)
+    return 1 << (22 if device_type == "cpu" else 25)
 
 
 def token_losses(hidden: Tensor, weight: Tensor, tokens: Tensor, cap: float | None) -> Tensor:
@@ -43,7 +43,7 @@ def _sweep(hidden: Tensor, weight: Tensor, tokens: Tensor, cap: float | None, tr
     logit, slope = soft_capped((hidden.float() * wanted).sum(1, keepdim=True), cap)
     peak = logit[:, 0].clone()
     rivals, pull = torch.zeros_like(peak), torch.zeros_like(wanted)
-    width = 1 << (tile_elements(hidden.device.type) // len(hidden)).bit_length() - 1
+    width = tile_elements(hidden.device.type) // ROWS
     tokens = tokens.int()
     for start in range(0, len(weight), width):
         tile = weight[start : start + width]

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.functional import gelu
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
+_OPTIONS = {"cpp.dynamic_threads": True}  # or a small first call would leave a kernel on one core for good
 _compiled = False
 
 
@@ -30,8 +31,7 @@ def compiled(enabled: bool) -> Iterator[None]:
 @cache
 def compiler_works(device: torch.device) -> bool:
     try:
-        with compiled(True):
-            gated(*torch.ones(2, 8, 64, device=device, dtype=torch.bfloat16))
+        torch.compile(lambda x: x.tanh() * x)(torch.ones(64, device=device))
     except Exception as error:  # whatever the tool chain lacks, training works without it
         reason = str(error).strip().partition("\n")[0]
         warnings.warn(f"torch.compile does not work here, so training is slower: {reason}", stacklevel=2)
@@ -40,7 +40,7 @@ def compiler_works(device: torch.device) -> bool:
 
 
 def _fused(function: Kernel) -> Kernel:
-    fast = cache(lambda: torch.compile(function, dynamic=True))
+    fast = cache(lambda: torch.compile(function, dynamic=True, options=_OPTIONS))
 
     @wraps(function)
     def run(*arguments: Any) -> Any:
