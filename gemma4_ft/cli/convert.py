@@ -26,5 +26,10 @@ def command(data: tuple[str, ...], output: Path, to: str, **settings: Any) -> No
     click.echo(f"Wrote {output}.")
     if summary.statuses["rejected"]:
         click.echo(f"The rejected records and their reasons are in {rejected_path(output)}.")
-    if to == "tokens":
+    if to == "tokens" and summary.counts["images"] + summary.counts["audio clips"]:
+        click.echo(
+            "The media is in the columns images and audios, and input_ids holds only its placeholders."
+            " gemma4-ft train reads both. Any other trainer needs a collator that does."
+        )
+    elif to == "tokens":
         click.echo("To train on it with plain TRL, set max_length=None, or TRL cuts every row at 1,024 tokens.")

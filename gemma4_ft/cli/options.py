@@ -26,6 +26,9 @@ _FORMAT_HELP = {
     "max_length": "The most tokens in a step. Default: the model's context. Nothing is ever cut.",
     "overlong": "What a longer step gives.",
     "template": "current: use today's format though the checkpoint has an older template.",
+    "image_tokens": "The most tokens for an image: 70, 140, 280, 560 or 1120. Default: the model's, 280.",
+    "transcribe": "The data is a table of audio and text in this language, such as English.",
+    "translate": "With --transcribe: the table also has a translation into this language.",
 }
 
 model_option = click.option("--model", "-m", help="A Hub name, a checkpoint folder, or tiny.")
@@ -54,16 +57,20 @@ def format_options(command: Command) -> Command:
 
 
 def read_options(command: Command) -> Command:
-    """Add `--where` and `--map`, and pass them on as `reading`."""
+    """Add `--where`, `--map` and the rules for media, and pass them on as `reading`."""
 
     @click.option("--where", multiple=True, metavar="CONDITION", help="Use only rows that meet it, e.g. 'reward>=1'.")
     @click.option("--map", "columns", multiple=True, metavar="PART=COLUMN", help="Name a column, e.g. user=Frage.")
+    @click.option("--media-root", metavar="FOLDER", help="Another folder that image and audio paths may lead into.")
+    @click.option("--fetch-media", is_flag=True, help="Download the images and audio that the data gives as URLs.")
     @wraps(command)
-    def run(where: tuple[str, ...], columns: tuple[str, ...], **arguments: Any) -> None:
+    def run(
+        where: tuple[str, ...], columns: tuple[str, ...], media_root: str | None, fetch_media: bool, **arguments: Any
+    ) -> None:
         pairs = [pair.partition("=") for text in columns for pair in text.split(",")]
         if not all(part and column for part, _, column in pairs):
             raise click.UsageError("--map takes PART=COLUMN pairs, for instance --map user=question,assistant=reply.")
         mapping = {part.strip(): column.strip() for part, _, column in pairs}
-        command(reading=ReadOptions(where=where, map=mapping), **arguments)
+        command(reading=ReadOptions(where, mapping, media_root, fetch_media), **arguments)
 
     return run

@@ -55,6 +55,15 @@ class Checkpoint:
         return int(self.config["text_config"].get("max_position_embeddings", 131072))
 
     @cached_property
+    def processor_config(self) -> dict[str, Json]:
+        if not (self.folder / "processor_config.json").is_file():
+            raise Gemma4Error(
+                f"Images and audio need a processor, and {self.name} has no processor_config.json. Name a whole"
+                " checkpoint; to Gemma4Trainer, pass the processor as processing_class, not its tokenizer."
+            )
+        return self._json("processor_config.json")
+
+    @cached_property
     def own_template(self) -> str | None:
         if (path := self.folder / "chat_template.jinja").exists():
             return path.read_text("utf-8")

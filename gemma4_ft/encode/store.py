@@ -13,7 +13,8 @@ import xxhash
 
 from gemma4_ft.conversation import Json
 from gemma4_ft.encode.masks import StepSize
-from gemma4_ft.encode.tree import Tree, tree_of_rows
+from gemma4_ft.encode.media_column import RUNS, cell_of, runs_of, stored_bytes
+from gemma4_ft.encode.tree import Row, Tree, tree_of_rows
 from gemma4_ft.errors import Gemma4Error
 
 FORMAT_VERSION = 1
@@ -23,6 +24,9 @@ TREE_FILE = "tree.arrow"
 
 _IDS = pa.list_(pa.int32())
 TOKENS_SCHEMA = pa.schema({"record": pa.int64(), "input_ids": _IDS, "labels": _IDS})
+# Only data that has media gets these columns. Their names keep TRL from training on bare placeholders.
+_MEDIA_COLUMNS = {"image": "images", "audio": "audios"}
+MEDIA_TOKENS_SCHEMA = pa.schema([*TOKENS_SCHEMA, *((name, RUNS) for name in _MEDIA_COLUMNS.values())])
 TREE_SCHEMA = pa.schema(
     {
         "record": pa.int64(),
@@ -33,6 +37,7 @@ TREE_SCHEMA = pa.schema(
         "tree_counts": _IDS,  # trained tokens by author
         "tree_hash": pa.uint64(),
         "tree_group": pa.string(),
+        "tree_media": RUNS,
     }
 )
 _BATCH_BYTES, _FILE_BYTES = 8 << 20, 2 << 30
@@ -46,22 +51,34 @@ class Rows(NamedTuple):
 
 
 def token_rows(record: int, tree: Tree) -> Rows:
-    cells = [(record, ids.tobytes(), labels.tobytes()) for ids, labels in tree.rows()]
-    return Rows(cells, sum(2 * len(row[1]) for row in cells))
+    cells, size = [], 0
+    for ids, labels, runs in tree.rows_with_media():
+        row: tuple[Json, ...] = (record, ids.tobytes(), labels.tobytes())
+        if runs:
+            row += tuple(cell_of(run for run in runs if run.item.kind == kind) for kind in _MEDIA_COLUMNS)
+            size += stored_bytes(runs)
+        cells.append(row)
+        size += 2 * ids.nbytes
+    return Rows(cells, size)
 
 
 def tree_rows(record: int, tree: Tree, group: str | None = None) -> Rows:
     ids, steps = tree.ids.tobytes(), np.array(tree.steps, np.int32).tobytes()
     counts = np.bincount(tree.trained).astype(np.int32).tobytes()
     longest = max(step.length for step in tree.steps)
-    row = (record, ids, tree.trained.tobytes(), steps, longest, counts, xxhash.xxh3_64_intdigest(ids), group)
-    return Rows([row], len(ids))
+    content, media, size = ids, None, len(ids)
+    if tree.media:
+        content += repr([item.identity for _, item in tree.media]).encode()
+        media, size = cell_of(tree.media), size + stored_bytes(tree.media)
+    row = (record, ids, tree.trained.tobytes(), steps, longest, counts, xxhash.xxh3_64_intdigest(content), group, media)
+    return Rows([row], size)
 
 
 def tree_of(row: pa.Table) -> Tree:
     """The tree in a table of one row."""
     ids, trained, steps = (row[name][0].values.to_numpy() for name in ("tree_ids", "tree_trained", "tree_steps"))
-    return Tree(ids, trained, [StepSize(*step) for step in steps.reshape(-1, 3).tolist()])
+    sizes = [StepSize(*step) for step in steps.reshape(-1, 3).tolist()]
+    return Tree(ids, trained, sizes, runs_of(row["tree_media"][0].as_py()))
 
 
 class TableWriter:
@@ -88,11 +105,31 @@ class TableWriter:
     def _flush(self) -> None:
         if not self._cells:
             return
-        if self._file is None or (self.schema is TOKENS_SCHEMA and self._written >= _FILE_BYTES):
+        if self.schema is TOKENS_SCHEMA and max(map(len, self._cells)) > len(self.schema):
+            self._add_media_columns()
+        if self._file is None or (self.schema is not TREE_SCHEMA and self._written >= _FILE_BYTES):
             self._open_next()
+        if self.schema is MEDIA_TOKENS_SCHEMA:
+            self._cells = [(*row, [], [])[: len(self.schema)] for row in self._cells]
         columns = zip(zip(*self._cells, strict=True), self.schema.types, strict=True)
         self._file.write_batch(pa.record_batch([_column(*column) for column in columns], schema=self.schema))
         self._cells, self._pending, self._written = [], 0, self._written + self._pending
+
+    def _add_media_columns(self) -> None:
+        """All parts must have the same columns, so the text that came before the first media is written again."""
+        from pyarrow.parquet import ParquetFile
+
+        if self._file is not None:
+            self._file.close()
+        self.schema, self._file, self._parts = MEDIA_TOKENS_SCHEMA, None, 0
+        for part in sorted(self.folder.glob("*.parquet")):
+            old = part.rename(part.with_suffix(".old"))
+            self._open_next()
+            with ParquetFile(old) as file:
+                for batch in file.iter_batches(1024):
+                    empty = [pa.array([[]] * len(batch), RUNS)] * len(_MEDIA_COLUMNS)
+                    self._file.write_batch(pa.record_batch([*batch.columns, *empty], schema=self.schema))
+            old.unlink()
 
     def _open_next(self) -> None:
         if self.schema is TREE_SCHEMA:
@@ -108,7 +145,7 @@ class TableWriter:
 
 
 def _column(cells: tuple[Json, ...], kind: pa.DataType) -> pa.Array:
-    if not pa.types.is_list(kind):
+    if not pa.types.is_list(kind) or kind == RUNS:
         return pa.array(cells, kind)
     data, width = pa.py_buffer(b"".join(cells)), kind.value_type.byte_width
     offsets = np.cumsum([0, *map(len, cells)]) // width
@@ -134,11 +171,14 @@ def trees_of_tokens(folder: Path) -> Iterator[tuple[int, Tree]]:
     """The record number and tree of each conversation in a `tokens` folder."""
     from pyarrow.parquet import ParquetFile
 
-    rows = (
-        (record.as_py(), ids.values.to_numpy(), labels.values.to_numpy())
-        for part in sorted(folder.glob("*.parquet"))
-        for batch in ParquetFile(part).iter_batches(256, columns=TOKENS_SCHEMA.names)
-        for record, ids, labels in zip(*batch.columns, strict=True)
-    )
-    for record, group in groupby(rows, itemgetter(0)):
-        yield record, tree_of_rows(row[1:] for row in group)
+    def rows() -> Iterator[tuple[int, Row]]:
+        for part in sorted(folder.glob("*.parquet")):
+            file = ParquetFile(part)
+            names = [name for name in MEDIA_TOKENS_SCHEMA.names if name in file.schema_arrow.names]
+            for batch in file.iter_batches(256, columns=names):
+                for record, ids, labels, *media in zip(*batch.columns, strict=True):
+                    runs = runs_of([run for cell in media for run in cell.as_py()])
+                    yield record.as_py(), (ids.values.to_numpy(), labels.values.to_numpy(), runs)
+
+    for record, group in groupby(rows(), itemgetter(0)):
+        yield record, tree_of_rows(row for _, row in group)

@@ -1,16 +1,22 @@
 """One conversation's steps as ids and loss marks, in space linear in the conversation."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import zip_longest
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gemma4_ft.encode.masks import ID_BYTES, MarkedStep, StepSize
+from gemma4_ft.encode.media import Item, MediaRun
+from gemma4_ft.errors import Gemma4Error
 from gemma4_ft.format.options import Author
 
 MASKED = -100
 _MARK = [bytes([author]) for author in Author]
+
+Row = tuple[NDArray[np.int32], NDArray[np.int32], list[MediaRun]]
+"""Flat ids, their labels, and their media."""
 
 
 @dataclass(slots=True)
@@ -20,6 +26,8 @@ class Tree:
     ids: NDArray[np.int32]
     trained: NDArray[np.uint8]
     steps: list[StepSize]
+    media: list[MediaRun] = field(default_factory=list)
+    """Where in `ids` each picture and sound lies."""
 
     def branches(self) -> Iterator[tuple[StepSize, slice]]:
         """Each step, and where its own tokens lie."""
@@ -34,11 +42,23 @@ class Tree:
             ids = np.concatenate([ids[: step.shared], self.ids[own]])
             yield step, ids, np.concatenate([np.zeros(step.shared, np.uint8), self.trained[own]])
 
+    def step_media(self) -> Iterator[list[MediaRun]]:
+        """Each step's media, placed in its whole ids."""
+        runs: list[MediaRun] = []
+        for step, own in self.branches():
+            new = [(start - own.start, item) for start, item in self.media if own.start <= start < own.stop]
+            runs = [run for run in runs if run.start < step.shared]
+            runs += [MediaRun(step.shared + start, item) for start, item in new]
+            yield runs
+
     def rows(self) -> Iterator[tuple[NDArray[np.int32], NDArray[np.int32]]]:
         """Flat `input_ids` and `labels` for other trainers. A step joins the latest row if that is its prefix."""
+        return (row[:2] for row in self.rows_with_media())
+
+    def rows_with_media(self) -> Iterator[Row]:
         ids, start = self.ids[:0], 0
         branches = list(self.branches())
-        first = 0
+        first, media = 0, list(self.step_media()) if self.media else None
         for number, (step, own) in enumerate(branches):
             if number + 1 < len(branches) and branches[number + 1][0].shared == step.length:
                 continue
@@ -47,7 +67,7 @@ class Tree:
             if self.trained[part].any():
                 labels = np.full(len(ids), MASKED, np.int32)
                 np.copyto(labels[shared:], self.ids[part], where=self.trained[part] > 0)
-                yield ids, labels
+                yield ids, labels, media[number] if media else []
             first, start = number + 1, own.stop
 
 
@@ -58,21 +78,40 @@ def build_tree(steps: list[MarkedStep]) -> Tree:
         for span, trained, ids in zip(step.spans, step.trained, step.ids, strict=True)
     ]
     ids = np.frombuffer(b"".join([ids for step in steps for ids in step.ids]), np.int32)
-    return Tree(ids, np.frombuffer(b"".join(marks), np.uint8), [step.size for step in steps])
+    return Tree(ids, np.frombuffer(b"".join(marks), np.uint8), [step.size for step in steps], _media_runs(steps))
 
 
-def tree_of_rows(rows: Iterable[tuple[NDArray[np.int32], NDArray[np.int32]]]) -> Tree:
+def _media_runs(steps: list[MarkedStep]) -> list[MediaRun]:
+    runs: list[MediaRun] = []
+    if not [span for step in steps for span in step.spans if span.media]:
+        return runs
+    start = 0
+    for step in steps:
+        for span, ids in zip(step.spans, step.ids, strict=True):
+            if isinstance(span.media, Item):
+                runs.append(MediaRun(start + 1, span.media))
+            elif span.media:
+                raise Gemma4Error(f"An {span.media.kind} of the record could not be opened. `validate` says why.")
+            start += len(ids) // ID_BYTES
+    return runs
+
+
+def tree_of_rows(rows: Iterable[Row]) -> Tree:
     """The tree of one conversation's flat rows. They do not say who wrote a token, so all count as answer."""
     previous, ids, trained, steps = np.zeros(0, np.int32), [], [], []
-    for row, labels in rows:
+    previous_runs: list[MediaRun] = []
+    media, stored = [], 0
+    for row, labels, runs in rows:
         labelled = labels != MASKED
         prompt = int(labelled.argmax())
-        shared = common_length(previous, row[:prompt])
+        other_media = (run.start - 1 for run, old in zip_longest(runs, previous_runs) if run and run != old)
+        shared = common_length(previous, row[: min(prompt, next(other_media, prompt))])
+        media += [MediaRun(stored + start - shared, item) for start, item in runs if start >= shared]
         ids.append(row[shared:])
         trained.append(labelled[shared:] * np.uint8(Author.ANSWER))
         steps.append(StepSize(shared, prompt, len(row)))
-        previous = row
-    return Tree(np.concatenate(ids), np.concatenate(trained), steps)
+        previous, previous_runs, stored = row, runs, stored + len(row) - shared
+    return Tree(np.concatenate(ids), np.concatenate(trained), steps, media)
 
 
 def common_length(first: NDArray[np.integer], second: NDArray[np.integer]) -> int:

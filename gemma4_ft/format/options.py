@@ -20,6 +20,7 @@ class Author(IntEnum):
 
 
 TRAINABLE = {author.name.lower(): author for author in Author if author is not Author.HEADER}
+IMAGE_BUDGETS = (70, 140, 280, 560, 1120)
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,9 @@ class FormatOptions:
     max_length: int | None = None
     overlong: Literal["error", "drop"] = "error"
     template: Literal["checkpoint", "current"] = "checkpoint"
+    image_tokens: int | None = None
+    transcribe: str | None = None
+    translate: str | None = None
 
     def __post_init__(self) -> None:
         names = self.train_on.split(",") if isinstance(self.train_on, str) else self.train_on
@@ -52,6 +56,10 @@ class FormatOptions:
                 raise UsageError(f"{option.name} cannot be {value!r}. {nearest(str(value), get_args(option.type))}")
         if self.max_length is not None and self.max_length < 1:
             raise UsageError("max_length must be at least 1. Leave it out to use the model's context.")
+        if self.image_tokens not in (None, *IMAGE_BUDGETS):
+            raise UsageError(f"image_tokens cannot be {self.image_tokens}. Choose from: {str(IMAGE_BUDGETS)[1:-1]}.")
+        if self.translate and not self.transcribe:
+            raise UsageError("translate needs the spoken language too. Name it with transcribe, such as German.")
 
     @property
     def trained_authors(self) -> frozenset[Author]:

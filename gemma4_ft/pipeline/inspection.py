@@ -140,7 +140,7 @@ class Inspector:
             data = decode_record(record)
             view.tokenised = is_tokenised(data)
             # A record with errors is shown too, if it can be rendered: that is when people look.
-            checked = self._checker.check(number, data, notes) or self.job.check(data, Notes())
+            checked = self._checker.check(number, data, notes) or self.job.check(data, Notes(record.file))
             view.steps = self._steps(checked)
 
         outcome: Outcome[None] = attempt(work, number, record)

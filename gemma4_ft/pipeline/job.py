@@ -8,19 +8,21 @@ from pathlib import Path
 from gemma4_ft.conversation import Conversation, Json
 from gemma4_ft.encode.checkpoint import Checkpoint
 from gemma4_ft.encode.masks import MarkedStep, mark_steps
+from gemma4_ft.encode.media import Item
 from gemma4_ft.errors import UsageError
 from gemma4_ft.findings import Code, Notes, RecordStopped
 from gemma4_ft.format.adjust import adjust
 from gemma4_ft.format.options import Author, FormatOptions
 from gemma4_ft.format.render import Span, Style, render_steps
 from gemma4_ft.format.template import compare, has_empty_thought
+from gemma4_ft.pipeline.media import Opener, has_media
 from gemma4_ft.read import ReadOptions, load_tools, read_conversation
+from gemma4_ft.read.dialects.speech import Speech
 from gemma4_ft.validate.conversation import check_conversation
 
 OVERLONG = Code("overlong-step", "error", "Raise --max-length, shorten the record, or pass --overlong drop.")
 OVERLONG_DROPPED = Code("overlong-dropped", "warning", "Raise --max-length to keep such steps.")
 NOTHING_TO_TRAIN = Code("nothing-to-train", "warning", "Check its weights and --train-on, or remove the record.")
-MEDIA_UNSUPPORTED = Code("media-unsupported", "error", "Remove the media, or leave the record out with --skip-invalid.")
 
 _FIRST_COMPARED, _THEN_EVERY = 8, 2048
 
@@ -32,10 +34,12 @@ class Prepared:
     conversation: Conversation
     style: Style
     steps: list[MarkedStep] = field(default_factory=list)
+    unopened: Conversation | None = None
+    """If `conversation` has media that was opened: the same with the media as the record gives it."""
 
 
 class Job:
-    """The options and the model of one command. Without `tokenize`, steps have no ids and no sizes."""
+    """The options and the model of one command. Without `tokenize`, steps have no ids, and media is not opened."""
 
     def __init__(
         self,
@@ -52,6 +56,8 @@ class Job:
         self.authors = self.options.trained_authors
         self.template, self.tokenizer, self.max_length, self.empty_thought = None, None, 0, False
         tokenize = tokenize or self.options.max_length is not None
+        self._opener = Opener(self.checkpoint, self.reading, self.options.image_tokens) if tokenize else None
+        self._speech = Speech(self.options.transcribe, self.options.translate) if self.options.transcribe else None
         if self.checkpoint is None:
             if self.options.max_length is not None:
                 raise UsageError("--max-length counts tokens, so it needs --model.")
@@ -67,10 +73,13 @@ class Job:
 
     def check(self, data: Json, notes: Notes) -> Prepared:
         """Read a decoded record and check it. Errors that let checking go on are in `notes`; others are raised."""
-        conversation = read_conversation(data, notes, self.reading)
+        conversation = read_conversation(data, notes, self.reading, self._speech)
         conversation = adjust(conversation, self.options, self.tools, notes)
         check_conversation(conversation, self.options, notes)
-        return Prepared(conversation, Style.of(conversation, self.options, self.empty_thought))
+        style = Style.of(conversation, self.options, self.empty_thought)
+        if self._opener and has_media(conversation):
+            return Prepared(self._opener.open(conversation, notes), style, unopened=conversation)
+        return Prepared(conversation, style)
 
     def render(self, prepared: Prepared, notes: Notes) -> None:
         """Fill in the steps."""
@@ -126,8 +135,8 @@ class Job:
 
     def _encode(self, span: Span) -> bytes:
         assert self.tokenizer is not None
-        if span.media is not None:
-            raise RecordStopped(MEDIA_UNSUPPORTED, f"The record has {span.media.kind} content, which is not supported.")
+        if span.media is not None and isinstance(span.media, Item):
+            return self._encode_repeated(span.media.marked)
         if span.author in (Author.HEADER, Author.SYSTEM) or len(span.text) == 1:
             return self._encode_repeated(span.text)
         return self.tokenizer.encode(span.text)

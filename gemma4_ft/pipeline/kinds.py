@@ -17,6 +17,8 @@ from gemma4_ft.pipeline.job import Prepared
 def _steps(number: int, prepared: Prepared, notes: Notes) -> Iterator[Json]:
     for step in prepared.steps:
         _refuse_spelled_controls(step.spans)
+        if placeholders := sum(span.media is not None for span in step.spans):
+            notes.counts["images and audio clips written as bare placeholders"] += placeholders
     for prompt, completion in whole_steps(prepared.steps):
         yield {"record": number, "prompt": text_of(prompt), "completion": text_of(completion)}
 
@@ -30,7 +32,7 @@ def _messages(number: int, prepared: Prepared, notes: Notes) -> Iterator[Json]:
             if message.text and not isinstance(following, Model):
                 problem = "Text beside a call would be read as the answer to its results. Try --results strings."
                 raise RecordStopped(UNREPRESENTABLE, problem)
-    yield clean_record(prepared.conversation)
+    yield clean_record(prepared.unopened or prepared.conversation)
 
 
 def _text(number: int, prepared: Prepared, notes: Notes) -> Iterator[Json]:

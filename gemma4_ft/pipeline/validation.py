@@ -12,6 +12,7 @@ from gemma4_ft.errors import UsageError
 from gemma4_ft.findings import Code, Finding, Notes
 from gemma4_ft.format.options import FormatOptions
 from gemma4_ft.pipeline.job import Job, Prepared
+from gemma4_ft.pipeline.media import by_content
 from gemma4_ft.pipeline.stream import Outcome, process
 from gemma4_ft.pipeline.summary import Summary
 from gemma4_ft.read import ReadOptions, Record, decode_record, unused_scores
@@ -100,9 +101,10 @@ class Checker:
             prompt = checked.ids[: checked.trained.index(True)] if True in checked.trained else checked.ids
             content = fingerprint((checked.ids, checked.trained))
             return Facts(content, fingerprint(prompt) if self.overlap else None, len(checked.ids), {})
+        conversation = by_content(checked.conversation) if checked.unopened else checked.conversation
         return Facts(
-            fingerprint(checked.conversation),
-            prompt_fingerprint(checked.conversation) if self.overlap else None,
+            fingerprint(conversation),
+            prompt_fingerprint(conversation) if self.overlap else None,
             max(step.size.length for step in checked.steps) if checked.steps else 0,
             unused_scores(data, self.job.reading),
         )

@@ -8,6 +8,7 @@ from gemma4_ft.read import media
 from gemma4_ft.read.assemble import assemble
 from gemma4_ft.read.columns import NAMES, first, folded, mapped
 from gemma4_ft.read.dialects import chat, glaive, hermes, logs, table, text
+from gemma4_ft.read.dialects.speech import Speech, as_chat
 from gemma4_ft.read.draft import Draft
 from gemma4_ft.read.padding import remove_padding
 from gemma4_ft.read.records import ReadOptions
@@ -21,11 +22,13 @@ _CLEAN_KEYS = frozenset({"messages", "tools"})
 _encode = msgspec.json.Encoder().encode
 
 
-def read_conversation(data: Json, notes: Notes, options: ReadOptions = _DEFAULTS) -> Conversation:
+def read_conversation(
+    data: Json, notes: Notes, options: ReadOptions = _DEFAULTS, speech: Speech | None = None
+) -> Conversation:
     """Faults go to `notes`, and the conversation is fit to use only if none is an error. Raises `RecordStopped`."""
     try:
         apply_where(data, options.where)
-        conversation = _assemble(data, Draft(notes), options)
+        conversation = _assemble(data, Draft(notes), options, speech)
         # Lone surrogates mark control tokens in rendered text, so none may get past here. UTF-8 cannot hold them.
         _encode(conversation.messages)
     except UnicodeEncodeError as error:
@@ -35,21 +38,23 @@ def read_conversation(data: Json, notes: Notes, options: ReadOptions = _DEFAULTS
     return conversation
 
 
-def _assemble(data: Json, draft: Draft, options: ReadOptions) -> Conversation:
+def _assemble(data: Json, draft: Draft, options: ReadOptions, speech: Speech | None) -> Conversation:
     record = {"messages": data} if isinstance(data, list) else {"text": data} if text.is_formatted(data) else data
     if not isinstance(record, dict):
         raise unknown_record(data)
     listed: list[Media] = []
-    if not options.map and _CLEAN_KEYS.issuperset(record) and isinstance(record.get("messages"), list):
+    if not (options.map or speech) and _CLEAN_KEYS.issuperset(record) and isinstance(record.get("messages"), list):
         if record.get("tools"):
             draft.tools.append(record["tools"])
         chat.read_messages(record["messages"], draft)
     else:
         record = logs.open_request(mapped(record, options.map) if options.map else folded(record))
         drop_if_labelled_bad(record)
+        if speech:
+            record = as_chat(record, speech, draft.notes)
         if not media.COLUMNS.isdisjoint(record):
             listed = media.media_columns(record)
-        if not _draft(record, listed, draft, text_only="text" in options.map):
+        if not _draft(record, listed, draft, text_only="text" in options.map and not speech):
             raise unknown_record(data)
     _read_markup(record, listed, draft)
     tools, padded = read_padded_tools(draft.tools, draft.notes) if draft.tools else ([], False)

@@ -1,11 +1,13 @@
 """Steps as blocks of safe text, which the terminal and the page then only have to colour."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import groupby
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from gemma4_ft.encode.masks import ID_BYTES
+from gemma4_ft.encode.media import Item
 from gemma4_ft.format.control import MARKS, SPELLED, SPELLINGS
 from gemma4_ft.format.render import Span
 from gemma4_ft.pipeline.inspection import RecordView
@@ -21,9 +23,12 @@ _SPECIAL = re.compile(f"([{MARKS}]|{SPELLED.pattern})")
 
 
 class Piece(NamedTuple):
-    """`spelled` is text that looks like a token; `note` is ours, and no part of what the model sees."""
+    """`spelled` is text that looks like a token; `note` is ours, and no part of what the model sees.
 
-    kind: Literal["text", "token", "spelled", "note"]
+    The text of an `image` or `audio` is a data URL.
+    """
+
+    kind: Literal["text", "token", "spelled", "note", "image", "audio"]
     text: str
 
 
@@ -40,7 +45,12 @@ class ShownStep(NamedTuple):
     blocks: list[Block]
 
 
-def shown_steps(view: RecordView, full: bool = False, longest_span: int | None = None) -> Iterator[ShownStep]:
+def shown_steps(
+    view: RecordView,
+    full: bool = False,
+    longest_span: int | None = None,
+    preview: Callable[[Item], list[Piece]] = lambda item: [],
+) -> Iterator[ShownStep]:
     """Unless `full`, what a step shares with the one before is a note, so that the view is linear in size."""
     spans: list[Span] = []
     for number, step in enumerate(view.steps, 1):
@@ -51,7 +61,9 @@ def shown_steps(view: RecordView, full: bool = False, longest_span: int | None =
         flagged = zip(spans[start:], [False] * (step.shared - start) + step.trained, strict=True)
         blocks = [
             Block(
-                bool(role), "" if view.tokenised else role, [p for span, _ in run for p in _pieces(span, longest_span)]
+                bool(role),
+                "" if view.tokenised else role,
+                [p for span, _ in run for p in _pieces(span, longest_span, preview)],
             )
             for role, run in groupby(flagged, lambda pair: pair[0].author.name.lower() if pair[1] else "")
         ]
@@ -66,7 +78,11 @@ def shown_steps(view: RecordView, full: bool = False, longest_span: int | None =
         yield ShownStep(title, blocks)
 
 
-def _pieces(span: Span, longest: int | None) -> list[Piece]:
+def _pieces(span: Span, longest: int | None, preview: Callable[[Item], list[Piece]]) -> list[Piece]:
+    if isinstance(item := span.media, Item):
+        name = f" {Path(item.source).name}" if isinstance(item.source, str) else ""
+        note = Piece("note", printable(f"[{item.kind}{name}: {plural(item.length, 'token')}]"))
+        return [*_split(item.marked[0]), *preview(item), note, *_split(item.marked[-1])]
     if span.media is not None:
         return [Piece("note", f"[{span.media.kind}]")]
     if longest is not None and len(span.text) > longest:

@@ -1,6 +1,7 @@
 """LoRA adapters: what they target, and how they are saved so that plain PEFT and servers load them."""
 
 import re
+from collections.abc import Collection
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from gemma4_ft.errors import Gemma4Error, UsageError, nearest
 from gemma4_ft.train.compute import experts
 from gemma4_ft.train.compute.engine import base_model
 from gemma4_ft.train.compute.weights import bitsandbytes
+from gemma4_ft.train.media.towers import MODULES
 
 DEFAULT_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 ADAPTER_FILE = "adapter_model.safetensors"
@@ -40,15 +42,20 @@ def lora_config(settings: dict[str, Any]) -> LoraConfig:
         "dropout": "lora_dropout",
     }
     for key in settings.keys() - names.keys():
-        raise UsageError(f"The recipe key lora.{key} is unknown. {nearest(key, [*names, 'experts', 'start_from'])}")
+        raise UsageError(
+            f"The recipe key lora.{key} is unknown. {nearest(key, [*names, 'experts', 'towers', 'start_from'])}"
+        )
     try:
         return LoraConfig(**{names[key]: value for key, value in settings.items()})
     except (TypeError, ValueError) as error:
         raise UsageError(f"The lora settings do not fit together: {error}") from error
 
 
-def add_adapters(model: Any, config: LoraConfig, adapt_experts: bool = False) -> Any:
-    """Wrap the model in PEFT. Short target names mean the text decoder's modules, never those of a tower."""
+def add_adapters(model: Any, config: LoraConfig, adapt_experts: bool = False, towers: Collection[str] = ()) -> Any:
+    """Wrap the model in PEFT. A target means the text decoder's modules unless it names a tower.
+
+    Every linear layer of the `towers`, which are "image" and "audio", is adapted too.
+    """
     bitsandbytes()
     if not isinstance(config, LoraConfig):
         raise UsageError(f"Only LoRA is supported, not {type(config).__name__}. Pass a LoraConfig.")
@@ -65,7 +72,7 @@ def add_adapters(model: Any, config: LoraConfig, adapt_experts: bool = False) ->
     try:
         resolved = replace(
             config,
-            target_modules=_targets(model, config),
+            target_modules=_targets(model, config, towers),
             target_parameters=parameters,
             layers_to_transform=None,
             layers_pattern=None,
@@ -85,10 +92,17 @@ def check_config(config: LoraConfig) -> None:
             raise UsageError(f"lora.target_parameters has {name}, which is no expert weight. Set lora.experts=true.")
 
 
-def _targets(model: Any, config: LoraConfig) -> str:
+def targeted_towers(targets: str | Collection[str] | None) -> frozenset[str]:
+    """The kinds of media whose towers these targets name."""
+    text = targets if isinstance(targets, str) else " ".join(targets or ())
+    return frozenset(kind for kind, modules in MODULES.items() if any(module in text for module in modules))
+
+
+def _targets(model: Any, config: LoraConfig, towers: Collection[str]) -> str:
     """An exact pattern. PEFT would shorten a list to names that also match the towers."""
     wanted, layers = config.target_modules, config.layers_to_transform
-    names = [name for name, module in model.named_modules() if isinstance(module, nn.Linear) and _LAYERS in name]
+    linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
+    names, in_towers = [name for name in linear if _LAYERS in name], [name for name in linear if targeted_towers(name)]
     if layers is not None:
         layers = [layers] if isinstance(layers, int) else layers
         names = [name for name in names if int(name.split(".")[3]) in layers]
@@ -99,8 +113,19 @@ def _targets(model: Any, config: LoraConfig) -> str:
     else:
         patterns = {target: rf"(.*\.)?{re.escape(target)}" for target in wanted}
     chosen = []
+    for kind in towers:
+        if not (matches := [name for name in in_towers if kind in targeted_towers(name)]):
+            raise UsageError(f"lora.towers has {kind}, which matches nothing: the model has no such tower. Remove it.")
+        chosen += matches
     for target, pattern in patterns.items():
-        if not (matches := [name for name in names if re.fullmatch(pattern, name)]):
+        if named := targeted_towers(target):
+            # A tower's projection wraps its linear layer.
+            matches = [name for name in names + in_towers if re.fullmatch(rf"{pattern}(\.linear)?", name)]
+            if missed := named - targeted_towers(matches):
+                raise UsageError(
+                    f"The LoRA target {target!r:.200} matches nothing in the {min(missed)} tower. Use lora.towers."
+                )
+        elif not (matches := [name for name in names if re.fullmatch(pattern, name)]):
             hint = nearest(target, {name.rpartition(".")[2] for name in names})
             raise UsageError(f"The LoRA target {target!r} matches nothing in the text decoder's layers. {hint}")
         chosen += matches

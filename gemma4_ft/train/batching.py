@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 
 from gemma4_ft.encode.store import tree_of
 from gemma4_ft.encode.tree import Tree
+from gemma4_ft.train.media.inputs import Processor
 from gemma4_ft.train.plan.passes import Layout, StepPlan, plan_step
 
 
@@ -50,10 +51,13 @@ class _TreeRows(torch.utils.data.Dataset[Tree]):
         return tree_of(self.table[index])
 
 
-def plan_loader(table: Dataset, batches: Batches | list[list[int]], layout: Layout) -> DataLoader[Tree]:
+def plan_loader(
+    table: Dataset, batches: Batches | list[list[int]], layout: Layout, processor: Processor | None = None
+) -> DataLoader[Tree]:
     """One item is one optimizer step. Its own generator leaves the global one, and so dropout, undisturbed."""
 
     def collate(trees: list[Tree]) -> dict[str, StepPlan]:
-        return {"plan": plan_step(trees, layout)}
+        plan = plan_step(trees, layout)
+        return {"plan": processor.fill(plan) if processor else plan}
 
     return DataLoader(_TreeRows(table), batch_sampler=batches, collate_fn=collate, generator=torch.Generator())

@@ -22,12 +22,17 @@ from filelock import FileLock
 from gemma4_ft.conversation import Json
 from gemma4_ft.encode import store
 from gemma4_ft.encode.checkpoint import Checkpoint
+from gemma4_ft.encode.media import TOWERS
 from gemma4_ft.errors import Gemma4Error, UsageError
 from gemma4_ft.files import atomic, cache_folder, write_text
 from gemma4_ft.format.options import Author, FormatOptions
-from gemma4_ft.pipeline.convert import convert_data
+from gemma4_ft.pipeline.convert import convert_data, rejected_path
+from gemma4_ft.pipeline.job import Job
 from gemma4_ft.pipeline.summary import Summary
 from gemma4_ft.read import ReadOptions, source_files
+from gemma4_ft.train.media import stored
+
+_MEDIA_FOLDERS = ".media-folders.json"
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,7 @@ class Source:
 
 @dataclass(frozen=True)
 class Trees:
-    """One source's conversations. `fingerprint` changes whenever a token or a mark does."""
+    """One source's conversations. `fingerprint` changes whenever a token, a mark or the content of its media does."""
 
     name: str
     table: Dataset
@@ -74,7 +79,7 @@ def load_trees(
     if manifest is not None:
         _check_converted(source, manifest, checkpoint, group_by)
     if manifest is not None and manifest["kind"] == "tree":
-        folder = Path(data)
+        trees = _open(Path(data), source)
     else:
         content = _content(data)
         key = _cache_key(content or (str(data) if is_path else None), source, checkpoint, skip_invalid, group_by)
@@ -83,22 +88,45 @@ def load_trees(
         wanted = "by content" if content else _launch_id()
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{folder}.lock"):
-            if not (folder.exists() and stamp.exists() and stamp.read_text() == wanted):
+            fresh = folder.exists() and stamp.exists() and stamp.read_text() == wanted
+            if not fresh or (content and _media_differs(folder, source, checkpoint)):
                 if manifest is not None:
                     _trees_from_tokens(Path(data), folder, manifest)
                 else:
                     settings: dict[str, Any] = {"skip_invalid": skip_invalid, "group_by": group_by, "overwrite": True}
                     options = source.options, source.reading
                     report(convert_data(data, folder, checkpoint, "tree", *options, progress=True, **settings))
+                write_text(folder / _MEDIA_FOLDERS, _media_folders(source))
                 write_text(stamp, wanted)
-            return _open(folder, source)
-    return _open(folder, source)
+            trees = _open(folder, source)
+    if manifest is not None and (file := stored.changed_file(trees.table)):
+        raise Gemma4Error(f"{file} is gone or has changed since {data} was converted. Convert the data again.")
+    return trees
+
+
+def _media_folders(source: Source) -> str:
+    """The folders that the source's media paths start from."""
+    folders = [file.parent for file in source_files(source.data) or []] or [Path()]
+    return json.dumps([str(Path(folder).resolve()) for folder in (*folders, source.reading.media_root or folders[0])])
+
+
+def _media_differs(folder: Path, source: Source, checkpoint: Checkpoint) -> bool:
+    """The cache's key covers the records. The files that they name can change without them."""
+    table = Dataset.from_file(str(folder / store.TREE_FILE))
+    mendable = stored.has_mendable((store.read_manifest(folder) or {})["findings"])
+    if not (mendable or stored.longest_media([table])):
+        return False
+    if (folder / _MEDIA_FOLDERS).read_text() != _media_folders(source) or stored.changed_file(table):
+        return True
+    rejected = rejected_path(folder)
+    return rejected.exists() and stored.any_mended(rejected, Job(checkpoint, source.options, source.reading))
 
 
 def _open(folder: Path, source: Source) -> Trees:
     table = Dataset.from_file(str(folder / store.TREE_FILE))
     name = str(source.data) if isinstance(source.data, str | os.PathLike) else "<dataset>"
-    return Trees(name, table, source.weight, store.read_manifest(folder) or {}, _digest(folder / store.TREE_FILE))
+    fingerprint = stored.content_fingerprint(table)
+    return Trees(name, table, source.weight, store.read_manifest(folder) or {}, fingerprint)
 
 
 def join(parts: Sequence[Trees]) -> tuple[Dataset, np.ndarray]:
@@ -160,7 +188,7 @@ def _check_converted(source: Source, manifest: dict[str, Json], checkpoint: Chec
     for name, value in asdict(source.options).items():
         if value not in (default[name], getattr(stored, name)):
             raise UsageError(f"{source.data} was converted with another value of {name}. Train on the raw data.")
-    if source.reading != ReadOptions() or group_by not in (None, manifest["group_by"]):
+    if source.reading.where or source.reading.map or group_by not in (None, manifest["group_by"]):
         raise UsageError(f"{source.data} has lost the columns for where, map and eval_group. Train on the raw data.")
 
 
@@ -189,7 +217,9 @@ def _cache_key(content: Json, source: Source, checkpoint: Checkpoint, *settings:
     options = source.options
     model = _digest(checkpoint.folder / "tokenizer.json"), checkpoint.template(options), checkpoint.context
     tools = _digest(Path(options.tools)) if options.tools and Path(options.tools).is_file() else None
-    key = [content, model, asdict(options), tools, repr(source.reading), settings, _code_digest()]
+    senses = [bool(checkpoint.config.get(tower)) for tower in TOWERS.values()]
+    processor = _digest(path) if (path := checkpoint.folder / "processor_config.json").is_file() else None
+    key = [content, model, senses, processor, asdict(options), tools, repr(source.reading), settings, _code_digest()]
     return xxhash.xxh3_128_hexdigest(json.dumps(key).encode())
 
 

@@ -66,7 +66,7 @@ def train_recipe(recipe: Recipe | str | Path, overrides: Sequence[str] = (), ove
     if losses := [entry["eval_loss"] for entry in run.history() if "eval_loss" in entry]:
         say(f"Held-out loss: {losses[0]:.4f} before training, {losses[-1]:.4f} after.")
     if recipe.show_sample and overview.held_out:
-        say(sample(model, overview.checkpoint.tokenizer, overview.held_out[0]))
+        say(sample(model, overview.checkpoint, overview.held_out[0]))
     say(f"The adapter is in {run.adapter}, and the loss curves are in {run.folder / 'report.html'}.")
     return run
 
@@ -117,7 +117,7 @@ def _claim(run: Run, overview: Overview, args: SFTConfig, overwrite: bool, held:
 
 def _model(overview: Overview, args: SFTConfig, adapter: Path | None) -> Any:
     recipe = overview.recipe
-    model = load_model(overview.checkpoint, overview.dtype)
+    model = load_model(overview.checkpoint, overview.dtype, overview.towers)
     set_seed(args.seed)
     model = adapt(model, recipe)
     if adapter:

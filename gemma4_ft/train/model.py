@@ -12,10 +12,9 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from transformers.utils import logging
 
 from gemma4_ft.encode.checkpoint import TINY, Checkpoint
+from gemma4_ft.encode.media import TOWERS
 from gemma4_ft.errors import Gemma4Error
 from gemma4_ft.train.tiny import write_tiny_weights
-
-TOWERS = {"image": "vision_config", "audio": "audio_config"}
 
 
 def load_config(checkpoint: Checkpoint, media: frozenset[str] = frozenset()) -> Any:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,15 @@ import torch
 
 from gemma4_ft.conversation import Json
 from gemma4_ft.encode.checkpoint import Checkpoint
+from gemma4_ft.errors import UsageError
 from gemma4_ft.pipeline.summary import Summary
-from gemma4_ft.read import ReadOptions
-from gemma4_ft.train.adapters import add_adapters, has_expert_adapters, lora_config, saved_config
+from gemma4_ft.train.adapters import add_adapters, has_expert_adapters, lora_config, saved_config, targeted_towers
 from gemma4_ft.train.arguments import RECIPE_DEFAULTS
 from gemma4_ft.train.batching import epoch_size
 from gemma4_ft.train.data import Source, Trees, join, load_trees, split
+from gemma4_ft.train.media.footprint import MediaFootprint
+from gemma4_ft.train.media.stored import longest_media
+from gemma4_ft.train.media.towers import tower_adapters
 from gemma4_ft.train.memory import GIB, Footprint, MemoryPlan, usable
 from gemma4_ft.train.memory_options import MemoryOptions
 from gemma4_ft.train.model import choose_dtype, empty_model, load_config
@@ -36,10 +40,23 @@ def start_folder(recipe: Recipe) -> Path | None:
 def adapt(model: Any, recipe: Recipe) -> Any:
     if folder := start_folder(recipe):
         return add_adapters(model, saved_config(folder))
-    settings = recipe.lora.model_dump(exclude={"experts", "start_from"})
+    settings = recipe.lora.model_dump(exclude={"experts", "towers", "start_from"})
     if settings["alpha"] == int(settings["alpha"]):
         settings["alpha"] = int(settings["alpha"])
-    return add_adapters(model, lora_config(settings), recipe.lora.experts)
+    return add_adapters(model, lora_config(settings), recipe.lora.experts, recipe.lora.towers)
+
+
+def _towers(recipe: Recipe, train: list[Trees], held_out: list[Trees]) -> frozenset[str]:
+    """The kinds whose towers are loaded: those in the data, and those that have adapters."""
+    if folder := start_folder(recipe):
+        adapted = targeted_towers(saved_config(folder).target_modules)
+    else:
+        adapted = targeted_towers(getattr(recipe.lora, "target_modules", None)).union(recipe.lora.towers)
+        if idle := adapted - longest_media(part.table for part in train).keys():
+            raise UsageError(
+                f"The training data has no {min(idle)}, so adapters on that tower would never learn. Remove them."
+            )
+    return adapted.union(longest_media(part.table for part in train + held_out))
 
 
 def load_data(
@@ -48,8 +65,7 @@ def load_data(
     """The sources to train on, and those held out."""
 
     def load(source: DataSource, group_by: str | None = None) -> Trees:
-        reading = ReadOptions(tuple(source.where), source.map)
-        described = Source(source.path, source.weight, recipe.options_of(source), reading)
+        described = Source(source.path, source.weight, recipe.options_of(source), recipe.reading_of(source))
         return load_trees(described, checkpoint, recipe.skip_invalid, group_by, report)
 
     if isinstance(recipe.eval_data, float):
@@ -67,10 +83,11 @@ class Overview:
     dtype: torch.dtype
     shapes: Any
     """The model with its adapters, on the meta device."""
-    footprint: Footprint
+    footprint: MediaFootprint
     capacity: float
     longest: int
     plan: MemoryPlan
+    towers: frozenset[str] = frozenset()
 
     @classmethod
     def of(
@@ -84,13 +101,16 @@ class Overview:
     ) -> "Overview":
         device = torch.device("cuda") if recipe.memory.limit and not torch.cuda.is_available() else device
         dtype = choose_dtype(recipe.precision, device, checkpoint)
-        shapes = adapt(empty_model(load_config(checkpoint), dtype), recipe)
+        towers = _towers(recipe, train, held_out)
+        shapes = adapt(empty_model(load_config(checkpoint, towers), dtype), recipe)
 
         longest = max(int(part.column("tree_longest").max()) for part in train + held_out)
-        footprint = Footprint(shapes, device.type, bool(recipe.quantize), ranks if recipe.parallel == "fsdp2" else 1)
+        media = longest_media(part.table for part in train + held_out)
+        shards = ranks if recipe.parallel == "fsdp2" else 1
+        footprint = MediaFootprint(shapes, device.type, media=media, quantize=bool(recipe.quantize), shards=shards)
         room = capacity(recipe.memory, device)
         plan = footprint.plan(room, longest, recipe.memory)
-        return cls(recipe, checkpoint, train, held_out, dtype, shapes, footprint, room, longest, plan)
+        return cls(recipe, checkpoint, train, held_out, dtype, shapes, footprint, room, longest, plan, towers)
 
     @property
     def fits(self) -> bool:
@@ -123,6 +143,9 @@ class Overview:
         experts = ", experts adapted" if has_expert_adapters(self.shapes) else ", experts not adapted"
         experts *= bool(getattr(footprint.config, "enable_moe_block", False))
         yield f"Adapter   {footprint.trainable:,} parameters, rank {self.shapes.active_peft_config.r}{experts}"
+        for kind in sorted(self.towers):
+            state = "adapted" if tower_adapters(self.shapes.get_base_model(), kind) else "frozen"
+            yield f"Tower     {kind}, {state}; the longest item has {footprint.media.get(kind, 0):,} tokens"
         for label, parts in (("Train   ", self.train), ("Held out", self.held_out)):
             for part in parts:
                 tokens = ", ".join(f"{count:,} {kind}" for kind, count in part.trained_tokens().items())
@@ -164,13 +187,13 @@ class Overview:
 
         if fits(self.footprint, self.longest):
             ways.append("leaving memory.token_budget and memory.recompute_layers out")
-        device = self.footprint.device_type
-        if not self.recipe.quantize and fits(Footprint(self.shapes, device, quantize=True), self.longest):
+        changed = partial(MediaFootprint, self.shapes, self.footprint.device_type, media=self.footprint.media)
+        if not self.recipe.quantize and fits(changed(quantize=True), self.longest):
             ways.append("quantize=4bit")
         shorter = (n for n in (1 << power for power in range(18, 7, -1)) if n < self.longest)
         if length := next((n for n in shorter if fits(self.footprint, n)), None):
             ways.append(f"format.max_length={length} format.overlong=drop")
-        shards = (n for n in (2, 4, 8) if fits(Footprint(self.shapes, device, shards=n), self.longest))
+        shards = (n for n in (2, 4, 8) if fits(changed(shards=n), self.longest))
         if not self.recipe.quantize and (count := next(shards, None)):
             ways.append(f"parallel=fsdp2 on {count} such devices")
         least = self.footprint.plan(0, self.longest, free).total

@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from gemma4_ft.errors import UsageError, nearest
 from gemma4_ft.files import bundled
 from gemma4_ft.format.options import FormatOptions
+from gemma4_ft.read import ReadOptions
 from gemma4_ft.train.memory_options import MemoryOptions
 
 
@@ -47,8 +48,15 @@ class Lora(_Section):
     dropout: float = Field(default=0.0, ge=0, lt=1)
     experts: bool = False
     """Adapt the experts of 26B-A4B too."""
+    towers: list[Literal["image", "audio"]] = []
+    """Adapt these towers too. Otherwise they are frozen."""
     start_from: str | None = None
     """A run or adapter folder to go on from. Its shape replaces the other lora keys."""
+
+    @field_validator("towers", mode="before")
+    @classmethod
+    def _one_tower(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
 
 
 class Recipe(_Section):
@@ -61,6 +69,10 @@ class Recipe(_Section):
     """Data to report the held-out loss on, a share to split off, or null."""
     eval_group: str | None = None
     """A column whose rows stay on one side of the split."""
+    media_root: str | None = None
+    """A folder that image and audio paths may lead into, besides that of their data file."""
+    fetch_media: bool = False
+    """Download the images and audio that the data gives as URLs."""
     output: str
     batch_size: int = Field(default=16, gt=0)
     """Conversations in an optimizer step, over all processes."""
@@ -94,6 +106,9 @@ class Recipe(_Section):
 
     def options_of(self, source: DataSource) -> FormatOptions:
         return FormatOptions(**vars(self.format) | source.format)
+
+    def reading_of(self, source: DataSource) -> ReadOptions:
+        return ReadOptions(tuple(source.where), source.map, self.media_root, self.fetch_media)
 
     def to_yaml(self) -> str:
         return yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
@@ -189,7 +204,7 @@ def _locate_inputs(settings: dict[str, Any], folder: Path) -> None:
         if isinstance(value, list):
             return [located(part) for part in value]
         if isinstance(value, dict):
-            inputs = ("data", "eval_data", "path", "format", "tools")
+            inputs = ("data", "eval_data", "path", "format", "tools", "media_root")
             return {key: located(part) if key in inputs else part for key, part in value.items()}
         if isinstance(value, str) and value and ((folder / value).exists() or glob(value, root_dir=folder)):  # noqa: PTH207
             return str(folder / value)

@@ -20,6 +20,8 @@ _FREE = (
     "show_sample",
     "data",
     "eval_data",
+    "media_root",
+    "fetch_media",
     "format.tools",
     "trainer.save_",
     "trainer.logging_",

@@ -1,27 +1,27 @@
 """Let the tuned model answer a held-out request."""
 
+import re
 from typing import Any
 
-import torch
-
+from gemma4_ft.encode.checkpoint import Checkpoint
 from gemma4_ft.encode.store import tree_of
-from gemma4_ft.encode.tokenizer import Tokenizer
-from gemma4_ft.format.control import STOPS, TURN, spell
+from gemma4_ft.format.control import AUDIO, IMAGE, STOPS, TURN, spell
 from gemma4_ft.train.data import Trees
+from gemma4_ft.train.media.inputs import Processor
 
 
-def sample(model: Any, tokenizer: Tokenizer, held_out: Trees) -> str:
-    step, ids, _ = next(tree_of(held_out.table.with_format("arrow")[0]).sequences())
-    prompt = torch.tensor(ids[: step.prompt], dtype=torch.long, device=model.device)[None]
+def sample(model: Any, checkpoint: Checkpoint, held_out: Trees) -> str:
+    tree, tokenizer = tree_of(held_out.table.with_format("arrow")[0]), checkpoint.tokenizer
+    step, ids, _ = next(tree.sequences())
+    prompt = Processor(checkpoint).prompt(ids[: step.prompt], next(tree.step_media()))
     output = model.eval().generate(
-        input_ids=prompt,
-        attention_mask=torch.ones_like(prompt),
+        **{name: tensor.to(model.device) for name, tensor in prompt.items()},
         max_new_tokens=2 * (step.length - step.prompt) + 32,
         eos_token_id=[tokenizer.control_ids[stop] for stop in STOPS],
         do_sample=False,
         use_cache=True,
     )
-    request = tokenizer.decode(ids[: step.prompt].tolist())
+    request = re.sub(f"[{IMAGE}{AUDIO}]+", "…", tokenizer.decode(ids[: step.prompt].tolist()))
     return "\n".join(
         [
             f"Held-out request:\n{spell(request[max(request.rfind(f'{TURN}user'), 0) :]).strip()}",

@@ -1,6 +1,7 @@
 """How a model will be run: the memory plan, and the planner's and engine's settings that follow from it."""
 
 import os
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,6 +11,7 @@ from gemma4_ft.train.compute.engine import Engine
 from gemma4_ft.train.compute.kernels import compiler_works
 from gemma4_ft.train.memory import GIB, Footprint, MemoryPlan, free_memory, usable
 from gemma4_ft.train.memory_options import MemoryOptions
+from gemma4_ft.train.plan.blocks import Sight
 from gemma4_ft.train.plan.passes import Layout
 
 _WORTH_COMPILING = 512  # hidden size
@@ -37,7 +39,17 @@ def make_layout(footprint: Footprint, plan: MemoryPlan, rank: int = 0, ranks: in
         rank=rank,
         ranks=ranks,
         lockstep=sharded,
+        sights=_sights(config),
     )
+
+
+def _sights(config: Any) -> dict[str, Sight]:
+    """As in transformers: 12B sees a whole image in every layer, and 26B-A4B and 31B both ways in the sliding ones."""
+    if config.use_bidirectional_attention != "vision":
+        return {}
+    if config.model_type.startswith("gemma4_unified"):
+        return dict.fromkeys(config.layer_types, "whole")
+    return {"sliding_attention": "window"}
 
 
 def make_engine(footprint: Footprint, plan: MemoryPlan, device: torch.device, compile: bool | None = None) -> Engine:

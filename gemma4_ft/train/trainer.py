@@ -22,18 +22,23 @@ from transformers.trainer_utils import EvalLoopOutput
 from trl import SFTConfig, SFTTrainer
 
 from gemma4_ft.encode.checkpoint import MODEL_TYPES, Checkpoint
+from gemma4_ft.encode.media import TOWERS
 from gemma4_ft.errors import Gemma4Error, UsageError
 from gemma4_ft.format.options import FormatOptions
+from gemma4_ft.read import ReadOptions
 from gemma4_ft.report.findings import print_summary
-from gemma4_ft.train.adapters import add_adapters, check_config, load_adapter_weights, save_adapter
+from gemma4_ft.train.adapters import add_adapters, check_config, load_adapter_weights, save_adapter, targeted_towers
 from gemma4_ft.train.arguments import for_tree_training
 from gemma4_ft.train.batching import Batches, plan_loader
 from gemma4_ft.train.checkpoints import STAGING, publish, saving
 from gemma4_ft.train.compute.engine import base_model
 from gemma4_ft.train.data import Source, Trees, join, load_trees
+from gemma4_ft.train.media.footprint import MediaFootprint
+from gemma4_ft.train.media.inputs import Processor
+from gemma4_ft.train.media.stored import longest_media
 from gemma4_ft.train.memory import Footprint, MemoryPlan
 from gemma4_ft.train.memory_options import MemoryOptions
-from gemma4_ft.train.model import choose_dtype, load_model
+from gemma4_ft.train.model import choose_dtype, load_config, load_model
 from gemma4_ft.train.placement import place
 from gemma4_ft.train.setup import capacity, make_engine, make_layout
 
@@ -60,6 +65,7 @@ class Gemma4Trainer(SFTTrainer):
         processing_class: Any = None,
         peft_config: LoraConfig | None = None,
         format: FormatOptions | None = None,
+        reading: ReadOptions | None = None,
         batch_size: int | None = None,
         memory: MemoryOptions | MemoryPlan | None = None,
         compile: bool | None = None,
@@ -74,17 +80,29 @@ class Gemma4Trainer(SFTTrainer):
         )
         args = for_tree_training(args)
         self._format, self._scratch = format or FormatOptions(), TemporaryDirectory()
+        self._reading, named = reading or ReadOptions(), None
         if isinstance(model, str | os.PathLike):
             named = Checkpoint(Path(model) if isinstance(model, os.PathLike) else model)
-            model = load_model(named, choose_dtype("auto", args.device, named))
-        model = _with_adapters(model, peft_config, args.seed)
-        self.checkpoint = self._checkpoint_of(model, processing_class)
+            self.checkpoint = self._checkpoint_of(named.name, load_config(named, frozenset(TOWERS)), processing_class)
+        else:
+            model = _with_adapters(model, peft_config, args.seed)
+            base = base_model(model)
+            self.checkpoint = self._checkpoint_of(base.name_or_path, base.config, processing_class)
+        self._processor = Processor(self.checkpoint)
+
+        train_table, self._weights = join(self._trees(train_dataset))
+        eval_table = None if eval_dataset is None else self._eval_table(eval_dataset)
+        held_out = eval_table.values() if isinstance(eval_table, dict) else [eval_table]
+        tables = [table for table in (train_table, *held_out) if table is not None]
+        media = longest_media(tables)
+        if named is not None:
+            towers = targeted_towers(getattr(peft_config, "target_modules", None)).union(media)
+            model = load_model(named, choose_dtype("auto", args.device, named), towers)
+            model = _with_adapters(model, peft_config, args.seed)
         self.sharded = isinstance(base_model(model), FSDPModule)
         if not self.sharded:
             place(model, args.device)
 
-        train_table, self._weights = join(self._trees(train_dataset))
-        eval_table = None if eval_dataset is None else self._eval_table(eval_dataset)
         tokenizer = getattr(processing_class, "tokenizer", processing_class)
         super().__init__(
             model,
@@ -99,9 +117,9 @@ class Gemma4Trainer(SFTTrainer):
             # FSDP2 has the frozen weights and `training_step` sums the adapters' gradients, so DDP must stay out.
             self.accelerator.prepare_model(self.model, device_placement=False, evaluation_mode=True)
 
-        footprint = Footprint(model, args.device.type, shards=args.world_size if self.sharded else 1)
+        footprint = MediaFootprint(model, args.device.type, media=media, shards=args.world_size if self.sharded else 1)
         self.memory_plan = (
-            memory if isinstance(memory, MemoryPlan) else self._plan(footprint, memory or MemoryOptions())
+            memory if isinstance(memory, MemoryPlan) else self._plan(footprint, tables, memory or MemoryOptions())
         )
         self.layout = make_layout(footprint, self.memory_plan, args.process_index, args.world_size, self.sharded)
         self.engine = make_engine(footprint, self.memory_plan, args.device, compile)
@@ -114,15 +132,15 @@ class Gemma4Trainer(SFTTrainer):
         seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
         batches: Batches = Batches(self._weights, self.batch_size, seed, lambda: self.state.global_step // len(batches))
         self._clock = time.perf_counter()
-        return plan_loader(self.train_dataset, batches, self.layout)
+        return plan_loader(self.train_dataset, batches, self.layout, self._processor)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         table = self.eval_dataset[eval_dataset] if _names_one_of(eval_dataset, self.eval_dataset) else eval_dataset
         if table is None and (table := self.eval_dataset) is None:
             raise UsageError("There is nothing to evaluate. Pass eval_dataset.")
         table = self._eval_table(table)
-        rows, size = list(range(len(table))), max(self.batch_size, 64)
-        return plan_loader(table, [rows[start : start + size] for start in rows[::size]], self.layout)
+        rows, size = list(range(len(table))), self.batch_size if longest_media([table]) else max(self.batch_size, 64)
+        return plan_loader(table, [rows[start : start + size] for start in rows[::size]], self.layout, self._processor)
 
     def get_total_train_batch_size(self, args: Any) -> int:
         return self.batch_size
@@ -162,7 +180,10 @@ class Gemma4Trainer(SFTTrainer):
         if hasattr(self.optimizer, "eval"):
             self.optimizer.eval()
         total, weight = torch.zeros((), device=self.args.device), 0
-        for item in dataloader:
+        items = iter(dataloader)
+        ahead = self._planner.submit(next, items, None)
+        while item := ahead.result():
+            ahead = self._planner.submit(next, items, None)
             total += self.engine.loss(self.model, item["plan"])
             weight += item["plan"].weight
         loss = self.accelerator.reduce(total, "sum").item() / weight
@@ -204,22 +225,19 @@ class Gemma4Trainer(SFTTrainer):
     def _send_telemetry(self) -> None:
         """Nothing is sent anywhere."""
 
-    def _plan(self, footprint: Footprint, options: MemoryOptions) -> MemoryPlan:
-        held_out = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
-        tables = [table for table in (self.train_dataset, *held_out) if table is not None]
+    def _plan(self, footprint: Footprint, tables: list[Dataset], options: MemoryOptions) -> MemoryPlan:
         longest = max(int(np.max(table.with_format("numpy")["tree_longest"][:])) for table in tables)
         in_use = footprint.weight_bytes + 4 * footprint.trainable if self.args.device.type != "cpu" else 0
         return footprint.plan(capacity(options, self.args.device, in_use), longest, options)
 
-    def _checkpoint_of(self, model: Any, processing_class: Any) -> Checkpoint:
-        """The files that decide the tokens: those of the given tokenizer, or else of the model's own checkpoint."""
-        base = base_model(model)
+    def _checkpoint_of(self, name: str, config: Any, processing_class: Any) -> Checkpoint:
+        """The files that decide the tokens: those of the given tokenizer or processor, or else the model's own."""
         if processing_class is None:
-            if not base.name_or_path:
+            if not name:
                 raise UsageError("The model was not loaded from a checkpoint. Pass its tokenizer as processing_class.")
-            return Checkpoint(base.name_or_path)
+            return Checkpoint(name)
         processing_class.save_pretrained(self._scratch.name)
-        base.config.save_pretrained(self._scratch.name)
+        config.save_pretrained(self._scratch.name)
         return Checkpoint(self._scratch.name)
 
     def _trees(self, data: Any) -> Sequence[Trees]:
@@ -228,7 +246,7 @@ class Gemma4Trainer(SFTTrainer):
             part
             if isinstance(part, Trees)
             else load_trees(part, self.checkpoint, report=lambda summary: print_summary(summary, to_stderr=True))
-            for part in (data if mixed and data else [Source(data, options=self._format)])
+            for part in (data if mixed and data else [Source(data, options=self._format, reading=self._reading)])
         ]
 
     def _eval_table(self, data: Any) -> Any:

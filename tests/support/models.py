@@ -13,12 +13,12 @@ SIZES = ("E2B", "E4B", "12B", "26B-A4B", "31B")
 WINDOW = 24
 
 
-def shrink(published, folder, real_tokenizer=False):
+def shrink(published, folder, real_tokenizer=False, kinds=("sliding_attention", "sliding_attention", "full_attention")):
     """Keep every switch of the published config, at toy widths. The small tokenizer of `tiny` keeps tests quick."""
     shutil.copytree(published, folder)
     config = json.loads((published / "config.json").read_text())
     text = config["text_config"]
-    kinds = ["sliding_attention", "sliding_attention", "full_attention"]
+    kinds = list(kinds)
     if text["num_kv_shared_layers"]:
         kinds += ["sliding_attention", "full_attention"]
         text.update(num_kv_shared_layers=2, hidden_size_per_layer_input=16)

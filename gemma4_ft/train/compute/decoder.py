@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from gemma4_ft.train.compute.attention import TreeMask
 from gemma4_ft.train.compute.head import token_losses
 from gemma4_ft.train.compute.stack import Stack
+from gemma4_ft.train.media.towers import Towers
 from gemma4_ft.train.plan.passes import Pass
 
 
@@ -20,14 +21,16 @@ def first_shared_layer(config: Any) -> int:
     return int(config.num_hidden_layers - (getattr(config, "num_kv_shared_layers", 0) or 0))
 
 
-def run_pass(model: Any, tree_pass: Pass, stack: Stack, recomputed: int) -> Tensor:
+def run_pass(model: Any, tree_pass: Pass, stack: Stack, towers: Towers, recomputed: int) -> Tensor:
     """The loss of each target. The last `recomputed` layers keep only their input for the backward pass."""
     decoder, weight = model.model.language_model, model.lm_head.weight
     config, device = decoder.config, weight.device
     with torch.autocast("cuda" if weight.is_cuda else "cpu", torch.bfloat16, enabled=weight.dtype == torch.bfloat16):
+        if tree_pass.media:  # soft tokens look up the per-layer embedding of padding
+            tree_pass = replace(tree_pass, ids=np.where(tree_pass.ids < 0, config.pad_token_id, tree_pass.ids))
         host_ids = torch.from_numpy(tree_pass.ids)[None]
         current = _on_device(tree_pass, device)
-        hidden = decoder.embed_tokens(current.ids[None])
+        hidden = towers.merge(decoder.embed_tokens(current.ids[None]), current.media)
         per_layer = _per_layer_inputs(decoder, host_ids, hidden)
         positions, plans, scoring = current.positions[None], current.attention, current.scoring
         rotations = {kind: decoder.rotary_emb(hidden, positions, kind) for kind in plans}

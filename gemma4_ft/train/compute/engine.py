@@ -15,6 +15,7 @@ from gemma4_ft.train.compute import attention, kernels
 from gemma4_ft.train.compute.decoder import run_pass, to_device
 from gemma4_ft.train.compute.layers import Forward, fast_forwards
 from gemma4_ft.train.compute.stack import Stack
+from gemma4_ft.train.media.towers import Towers, recomputing_forwards
 from gemma4_ft.train.plan.passes import Pass, StepPlan
 
 
@@ -35,7 +36,7 @@ class Engine:
         Calls go through `model` itself, so that the hooks of DDP and FSDP run. DDP reduces once, after the last.
         """
         stack, total = Stack(plan.stack_depth), None
-        with self._installed(base_model(model)):
+        with self._installed(base_model(model), plan):
             for current in plan.passes:
                 train = backward is not None and current.scoring is not None
                 with torch.set_grad_enabled(train), _sync(model, current is plan.passes[-1]):
@@ -47,15 +48,15 @@ class Engine:
         return total
 
     @contextmanager
-    def _installed(self, model: Any) -> Iterator[None]:
+    def _installed(self, model: Any, plan: StepPlan) -> Iterator[None]:
         decoder = model.model.language_model
         AttentionInterface.register(attention.NAME, attention.tree_attention)
         with ExitStack() as undo:
             undo.enter_context(kernels.compiled(self.compile))
             undo.callback(setattr, decoder.config, "_attn_implementation", decoder.config._attn_implementation)
             decoder.config._attn_implementation = attention.NAME
-            _swap_forward(model, partial(_forward, model, self.recomputed), undo)
-            for module, forward in fast_forwards(decoder):
+            _swap_forward(model, partial(_forward, model, Towers(model, plan), self.recomputed), undo)
+            for module, forward in (*fast_forwards(decoder), *recomputing_forwards(model)):
                 _swap_forward(module, forward, undo)
             yield
 
@@ -68,8 +69,8 @@ def _call(model: nn.Module, current: Pass, stack: Stack) -> Tensor:
     return (losses * to_device(current.scoring.targets.weight, losses.device)).sum()
 
 
-def _forward(model: Any, recomputed: int, tree_pass: Pass, stack: Stack, **_: Any) -> Tensor:
-    return run_pass(model, tree_pass, stack, recomputed)
+def _forward(model: Any, towers: Towers, recomputed: int, tree_pass: Pass, stack: Stack, **_: Any) -> Tensor:
+    return run_pass(model, tree_pass, stack, towers, recomputed)
 
 
 def _swap_forward(module: nn.Module, forward: Forward, undo: ExitStack) -> None:

@@ -1,6 +1,6 @@
 """The attention plan: blocks of queries, each with the few keys that it can see. No mask is tokens squared."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -9,6 +9,9 @@ from gemma4_ft.train.plan.forest import Forest, Ints
 BLOCK = 128
 _KEY_MULTIPLE = 64
 """Key counts are rounded up, so that kernels meet few distinct shapes."""
+
+Sight = Literal["causal", "window", "whole"]
+"""What a token sees of its own image: the earlier part; the later part too; or all of it, even beyond the window."""
 
 
 class Group(NamedTuple):
@@ -27,7 +30,13 @@ class AttentionPlan(NamedTuple):
 
 
 def plan_attention(
-    forest: Forest, keys: Ints, carried: int, queries: Ints, window: int | None, group_pairs: int
+    forest: Forest,
+    keys: Ints,
+    carried: int,
+    queries: Ints,
+    window: int | None,
+    group_pairs: int,
+    sight: Sight = "causal",
 ) -> AttentionPlan:
     """`keys` and `queries` are sorted nodes, and the first `carried` keys come from earlier passes.
 
@@ -36,7 +45,7 @@ def plan_attention(
     padded = np.append(queries, np.full(-len(queries) % BLOCK, queries[-1])).reshape(-1, BLOCK)
     positions = forest.depth[padded]
     lowest_from = np.minimum.accumulate(positions[:, ::-1], axis=1)[:, ::-1]
-    first, end, depth = keys, forest.end[keys], forest.depth[keys]
+    key_rows, first, end, depth = entries = _entries(forest, keys, window, sight)
 
     seen, open_rows, opened = [], keys[:0], 0
     for block, lowest, stop in zip(padded, lowest_from, np.searchsorted(first, padded[:, -1], "right"), strict=True):
@@ -49,9 +58,10 @@ def plan_attention(
         else:
             seen.append(rows[visible & (lowest[next_query] - depth[rows] < window)])
 
-    carried_from = min(carried, *(int(rows[0]) for rows in seen))
+    carried_from = min(carried, *(int(key_rows[rows].min()) for rows in seen))
+    key_rows -= carried_from
     # The extra column pads: no query sees it.
-    table = np.pad(np.stack([np.arange(len(keys)) - carried_from, first, end, depth]), ((0, 0), (0, 1)))
+    table = np.pad(entries, ((0, 0), (0, 1)))
     groups = []
     for blocks, width in _similar([len(rows) for rows in seen], group_pairs):
         rows = np.full((len(blocks), width), -1)
@@ -59,6 +69,24 @@ def plan_attention(
             row[: len(seen[number])] = seen[number]
         groups.append(Group(np.array(blocks), np.stack([padded[blocks], positions[blocks]]), table.take(rows, axis=1)))
     return AttentionPlan(groups, window, carried_from)
+
+
+def _entries(forest: Forest, keys: Ints, window: int | None, sight: Sight) -> Ints:
+    """Of each key: its row, the first and the end of the nodes that see it, and its position. Sorted by the first."""
+    entries = np.stack([np.arange(len(keys)), keys, forest.end[keys], forest.depth[keys]])
+    if sight == "causal" or not forest.items:
+        return entries
+    entries[1] = first = forest.first[keys]
+    if sight == "whole" and window is not None:
+        # A key that the window hides from the end of its own image is entered twice: for the image, where it
+        # passes for the last token, and for what follows.
+        stop = forest.first.searchsorted(first, "right")
+        hidden = stop - keys > window
+        inside = np.stack([entries[0], first, stop, forest.depth[stop - 1]])[:, hidden]
+        entries[1, hidden] = stop[hidden]
+        entries = np.concatenate([entries, inside], axis=1)
+        entries = entries[:, np.argsort(entries[1], kind="stable")]
+    return entries
 
 
 def _similar(lengths: list[int], group_pairs: int) -> list[tuple[list[int], int]]:

@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from gemma4_ft.train.plan.forest import Forest
+from gemma4_ft.train.plan.forest import Forest, Ints
 
 _PASS_COST = 64
 """What one more pass costs, in tokens."""
@@ -33,7 +33,7 @@ def rank_shares(forest: Forest, ranks: int, scored_cost: float) -> list[slice]:
     return [slice(*pair) for pair in pairwise(bounds(high))]
 
 
-def micro_batches(forest: Forest, budget: int, carry: bool) -> list[tuple[int, int]]:
+def micro_batches(forest: Forest, budget: int, carry: bool, whole_images: bool = False) -> list[tuple[int, int]]:
     """Ranges of nodes, cut where the least work is repeated.
 
     Without `carry`, a range computes its ancestors again and they count against the budget. With it, they cost one
@@ -44,6 +44,8 @@ def micro_batches(forest: Forest, budget: int, carry: bool) -> list[tuple[int, i
         return [(0, size)]
     branches = np.flatnonzero(depth[1:] <= depth[:-1]) + 1
     places = np.unique([*branches, *range(0, size, max(budget // 8, 1)), size])
+    if whole_images and forest.items:
+        places = np.unique([*forest.first[places[:-1]], *forest.runs[:, 1], size])
     depths = np.append(depth, 0)[places]
     reach = places + (budget - repeat_limit(budget) if carry else budget - depths)
 
@@ -63,6 +65,17 @@ def micro_batches(forest: Forest, budget: int, carry: bool) -> list[tuple[int, i
     while cuts[-1]:
         cuts.append(int(came_from[cuts[-1]]))
     return list(pairwise(places[cuts[::-1]].tolist()))
+
+
+def fill_passes(forest: Forest, path: Ints, budget: int, whole_images: bool = False) -> list[Ints]:
+    """The nodes of one path, in pieces that fit the budget."""
+    if not (whole_images and forest.items):
+        return np.array_split(path, -(-len(path) // budget))
+    places = np.append(np.flatnonzero(forest.first[path] == path), len(path))
+    cuts = [0]
+    while cuts[-1] < len(places) - 1:
+        cuts.append(max(int(places.searchsorted(places[cuts[-1]] + budget, "right")) - 1, cuts[-1] + 1))
+    return [path[start:stop] for start, stop in pairwise(places[cuts])]
 
 
 def repeat_limit(budget: int) -> int:

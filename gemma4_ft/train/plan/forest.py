@@ -1,12 +1,14 @@
 """All steps of one optimizer step, merged by common prefix."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gemma4_ft.encode.media import Item
 from gemma4_ft.encode.tree import Tree, common_length
 
 Ints = NDArray[np.int64]
@@ -23,17 +25,35 @@ class Targets(NamedTuple):
         return Targets(self.node[part], self.token[part], self.weight[part])
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Forest:
     """Nodes in depth-first order. Node `i` sees node `j` when `j <= i < end[j]`, and its position is its depth.
 
     Only tokens that some target follows are nodes: a final stop token is a target and nothing else.
+
+    The soft tokens of `items[n]` have the id `~n`, so prefixes are shared only if their media is. No branch leaves
+    them, so they lie side by side.
     """
 
     ids: Ints
     depth: Ints
     end: Ints
     targets: Targets
+    items: Sequence[Item] = ()
+
+    @cached_property
+    def runs(self) -> Ints:
+        """The first node and the end of each run of soft tokens, as [runs, 2]."""
+        return np.flatnonzero(np.diff(self.ids < 0, prepend=False, append=False)).reshape(-1, 2)
+
+    @cached_property
+    def first(self) -> Ints:
+        """The first node of a node's image, and else the node itself."""
+        first = np.arange(len(self))
+        for start, stop in self.runs.tolist() if self.items else ():
+            if self.items[~self.ids[start]].kind == "image":
+                first[start:stop] = start
+        return first
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -47,18 +67,25 @@ class Forest:
         kept = np.searchsorted(targets.node, np.arange(len(self))) < np.searchsorted(targets.node, self.end)
         renumbered = np.concatenate([[0], np.cumsum(kept)])
         targets = targets._replace(node=renumbered[targets.node])
-        return Forest(self.ids[kept], self.depth[kept], renumbered[self.end[kept]], targets)
+        return Forest(self.ids[kept], self.depth[kept], renumbered[self.end[kept]], targets, self.items)
 
 
 def merge(trees: Sequence[Tree]) -> Forest:
     trie = _Trie(sum(len(tree.ids) for tree in trees))
+    numbers: dict[tuple[str, str, int], int] = {}
+    items: list[Item] = []
     for tree in trees:
+        ids = tree.ids.copy() if tree.media else tree.ids
+        for start, item in tree.media:
+            if (number := numbers.setdefault(item.identity, len(items))) == len(items):
+                items.append(item)
+            ids[start : start + item.length] = ~number
         path = np.empty(max(step.length for step in tree.steps), np.int64)
         for step, own in tree.branches():
             nodes = path[step.shared : step.length]
-            trie.insert(int(path[step.shared - 1]) if step.shared else -1, tree.ids[own], nodes)
+            trie.insert(int(path[step.shared - 1]) if step.shared else -1, ids[own], nodes)
             trie.weight[nodes[tree.trained[own] > 0]] += 1
-    return trie.depth_first()
+    return replace(trie.depth_first(), items=items)
 
 
 class _Trie:

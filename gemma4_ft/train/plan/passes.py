@@ -6,15 +6,16 @@ later, takes those up. What is carried is always one path from the root, so it i
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from gemma4_ft.encode.media import Item
 from gemma4_ft.encode.tree import Tree
-from gemma4_ft.train.plan.blocks import AttentionPlan, plan_attention
-from gemma4_ft.train.plan.cuts import micro_batches, rank_shares, repeat_limit
+from gemma4_ft.train.plan.blocks import AttentionPlan, Sight, plan_attention
+from gemma4_ft.train.plan.cuts import fill_passes, micro_batches, rank_shares, repeat_limit
 from gemma4_ft.train.plan.forest import Forest, Ints, Targets, merge
 
 
@@ -34,6 +35,17 @@ class Layout:
     ranks: int = 1
     lockstep: bool = False
     """Sharded weights need every rank to run the same sequence of passes."""
+    sights: dict[str, Sight] = field(default_factory=dict)
+    """The layer types that attend both ways within an image. If there are any, no pass holds only part of one."""
+
+
+class Placement(NamedTuple):
+    """From `row` on, a pass holds the soft tokens `start` to `stop` of the item with this number."""
+
+    item: int
+    row: int
+    start: int
+    stop: int
 
 
 class Scoring(NamedTuple):
@@ -47,6 +59,7 @@ class Pass:
     """One call of the model. Without `scoring` it is a fill pass, whose keys and values go on the stack."""
 
     ids: Any
+    """Negative for soft tokens."""
     positions: Any
     carried: int
     attention: dict[str, AttentionPlan]
@@ -55,6 +68,7 @@ class Pass:
     """Rows that earlier passes carried, and so owe a gradient."""
     owed_from: int
     """The depth of the first of them."""
+    media: list[Placement] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +80,10 @@ class StepPlan:
     step_tokens: int
     """The tokens of one sequence per step."""
     tree_tokens: int
+    items: dict[int, Item] = field(default_factory=dict)
+    """The media of this rank's passes."""
+    inputs: dict[int, Any] = field(default_factory=dict)
+    """What the processor makes of each item, once it has run."""
 
     @property
     def stack_depth(self) -> int:
@@ -96,23 +114,25 @@ def plan_step(trees: Sequence[Tree], layout: Layout) -> StepPlan:
         lengths = [max(map(len, together)) for together in everyone]
         own += [[_idle(forest, scored=True)]] * (len(lengths) - len(own))
         own = [[_idle(forest, scored=False)] * (n - len(mine)) + mine for n, mine in zip(lengths, own, strict=True)]
+    passes = [_finish(sketch, layout) for sketches in own for sketch in sketches]
     return StepPlan(
-        [_finish(sketch, layout) for sketches in own for sketch in sketches],
+        passes,
         int(forest.targets.weight.sum()),
         sum(step.length for tree in trees for step in tree.steps),
         len(forest),
+        {placement.item: forest.items[placement.item] for each in passes for placement in each.media},
     )
 
 
 def _rounds(forest: Forest, layout: Layout) -> Iterator[list[_Sketch]]:
     """For each micro-batch: the fill passes that it needs, then itself."""
     stack = np.zeros(0, np.int64)
-    for start, stop in reversed(micro_batches(forest, layout.budget, layout.carry)):
+    for start, stop in reversed(micro_batches(forest, layout.budget, layout.carry, bool(layout.sights))):
         targets = forest.targets.take(slice(*np.searchsorted(forest.targets.node, [start, stop])))
         stack, owed = stack[stack < start], stack[stack >= start]
         missing, sketches = forest.ancestors(start)[len(stack) :], []
         if layout.carry and len(missing) > repeat_limit(layout.budget):
-            for nodes in np.array_split(missing, -(-len(missing) // layout.budget)):
+            for nodes in fill_passes(forest, missing, layout.budget, bool(layout.sights)):
                 sketches.append(_Sketch(forest, stack, nodes, None, owed[:0]))
                 stack = np.concatenate([stack, nodes])
             missing = missing[:0]
@@ -135,7 +155,9 @@ def _finish(sketch: _Sketch, layout: Layout) -> Pass:
 
     def attention(queries: Ints) -> dict[str, AttentionPlan]:
         return {
-            kind: plan_attention(forest, keys, len(stack), queries, window, layout.group_pairs)
+            kind: plan_attention(
+                forest, keys, len(stack), queries, window, layout.group_pairs, layout.sights.get(kind, "causal")
+            )
             for kind, window in layout.windows.items()
         }
 
@@ -148,4 +170,14 @@ def _finish(sketch: _Sketch, layout: Layout) -> Pass:
         plans = attention(scored) if layout.shares_kv else {}
         scoring = Scoring(nodes.searchsorted(scored), plans, targets._replace(node=index))
     owed_rows, owed_from = nodes.searchsorted(owed), int(forest.depth[owed[0]]) if len(owed) else 0
-    return Pass(forest.ids[nodes], forest.depth[nodes], len(stack), attention(nodes), scoring, owed_rows, owed_from)
+    ids, media = forest.ids[nodes], _placements(forest, nodes) if forest.items else []
+    return Pass(ids, forest.depth[nodes], len(stack), attention(nodes), scoring, owed_rows, owed_from, media)
+
+
+def _placements(forest: Forest, nodes: Ints) -> list[Placement]:
+    placements = []
+    for first, (row, stop) in zip(forest.runs[:, 0].tolist(), nodes.searchsorted(forest.runs).tolist(), strict=True):
+        if row < stop:
+            start = int(nodes[row]) - first
+            placements.append(Placement(~int(forest.ids[first]), row, start, start + stop - row))
+    return placements

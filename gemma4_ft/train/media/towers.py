@@ -1,0 +1,128 @@
+"""The towers, which turn pictures and sounds into the embeddings of their soft tokens."""
+
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from gemma4_ft.encode.checkpoint import Checkpoint
+from gemma4_ft.errors import Gemma4Error, UsageError
+from gemma4_ft.train.compute.layers import Forward
+from gemma4_ft.train.media.inputs import Processor, batched
+from gemma4_ft.train.plan.passes import Placement, StepPlan
+
+MODULES = {"image": ("vision_tower", "embed_vision"), "audio": ("audio_tower", "embed_audio")}
+"""The children of the multimodal model that serve each kind. 12B has only the second."""
+
+CALL_TOKENS = 768
+"""Items go through a tower together up to this many soft tokens."""
+_LEAST_FILLED = {"image": 1.0, "audio": 0.75}  # padded images would need a mask, and so a slower attention kernel
+
+
+def tower_modules(model: Any, kind: str) -> list[nn.Module]:
+    return [module for name in MODULES[kind] if (module := getattr(model.model, name, None)) is not None]
+
+
+def tower_layers(model: Any, kind: str) -> list[nn.Module]:
+    tower = getattr(model.model, MODULES[kind][0], None)
+    return [] if tower is None else list(getattr(tower, "encoder", tower).layers)
+
+
+def tower_adapters(model: Any, kind: str) -> list[nn.Parameter]:
+    return [weight for module in tower_modules(model, kind) for weight in module.parameters() if weight.requires_grad]
+
+
+def require_tower(model: Any, kind: str) -> None:
+    if not tower_modules(model, kind):
+        raise UsageError(f"The data has {kind} content, and the model was loaded without that tower. Load it whole.")
+
+
+def recomputing_forwards(model: Any) -> Iterator[tuple[nn.Module, Forward]]:
+    """A tower with adapters keeps only each layer's input. It has nine patches for every token of the decoder."""
+    for kind in MODULES:
+        if tower_adapters(model, kind):
+            for layer in tower_layers(model, kind):
+                yield layer, partial(checkpoint, layer.forward, use_reentrant=False)
+
+
+class Towers:
+    """The towers during one optimizer step.
+
+    A frozen tower sees each item once, and the result is kept until the last pass that needs it. A tower with adapters
+    runs inside each pass that holds the item, so that the gradients which carried keys are owed flow back into it too.
+    """
+
+    def __init__(self, model: Any, plan: StepPlan) -> None:
+        for kind in {item.kind for item in plan.items.values()}:
+            require_tower(model, kind)
+        if len(plan.inputs) < len(plan.items):
+            plan = Processor(Checkpoint(model.name_or_path)).fill(plan)
+        self._model, self._items, self._inputs = model, plan.items, plan.inputs
+        self._adapters = {kind: tower_adapters(model, kind) for kind in MODULES}
+        self._uses = Counter(placement.item for current in plan.passes for placement in current.media)
+        self._kept: dict[int, Tensor] = {}
+
+    def merge(self, embeddings: Tensor, placements: list[Placement]) -> Tensor:
+        """`embeddings` is [1, tokens, hidden]. The rows of soft tokens are replaced."""
+        if placements:
+            features = self._features(list(dict.fromkeys(placement.item for placement in placements)))
+            parts, done = [], 0
+            for item, row, start, stop in placements:
+                parts += [embeddings[0, done:row], features[item][start:stop].to(embeddings.dtype)]
+                done = row + stop - start
+                self._uses[item] -= 1
+                if not self._uses[item]:
+                    self._kept.pop(item, None)
+            embeddings = torch.cat([*parts, embeddings[0, done:]])[None]
+        adapters = [weight for weights in self._adapters.values() for weight in weights]
+        if adapters and torch.is_grad_enabled():
+            # An empty sum gives every tower adapter a gradient. Ranks wait for all of them, with or without media.
+            embeddings = embeddings + torch.cat([weight.flatten()[:0] for weight in adapters]).sum()
+        return embeddings
+
+    def _features(self, numbers: list[int]) -> dict[int, Tensor]:
+        features: dict[int, Tensor] = {}
+        for kind, adapters in self._adapters.items():
+            wanted = [number for number in numbers if self._items[number].kind == kind]
+            if adapters and torch.is_grad_enabled():
+                features.update(self._run(kind, wanted))
+            else:
+                self._kept.update(self._run(kind, [number for number in wanted if number not in self._kept]))
+                features.update({number: self._kept[number] for number in wanted})
+        return features
+
+    def _run(self, kind: str, numbers: list[int]) -> Iterator[tuple[int, Tensor]]:
+        """Without autocast, as in a server: the towers do some of their arithmetic in fp32 on purpose."""
+        model, device = self._model.model, self._model.lm_head.weight.device
+        for group in self._groups(kind, numbers):
+            inputs = batched(kind, [self._inputs[number] for number in group])
+            inputs = {name: tensor.to(device) for name, tensor in inputs.items()}
+            with torch.autocast(device.type, enabled=False):
+                if kind == "image":
+                    rows = model.get_image_features(**inputs, return_dict=True).pooler_output
+                else:
+                    output = model.get_audio_features(**inputs, return_dict=True)
+                    rows = [row[real] for row, real in zip(output.pooler_output, output.attention_mask, strict=True)]
+            for number, row in zip(group, rows, strict=True):
+                if len(row) != (expected := self._items[number].length):
+                    raise Gemma4Error(
+                        f"The processor makes {len(row)} tokens of an {kind} that the data has {expected} for."
+                        " Convert the data with this checkpoint, and keep its processor_config.json as published."
+                    )
+                yield number, row
+
+    def _groups(self, kind: str, numbers: list[int]) -> list[list[int]]:
+        groups: list[list[int]] = []
+        longest = 0
+        for number in sorted(numbers, key=lambda number: -self._items[number].length):
+            length = self._items[number].length
+            if groups and length >= _LEAST_FILLED[kind] * longest and (len(groups[-1]) + 1) * longest <= CALL_TOKENS:
+                groups[-1].append(number)
+            else:
+                groups.append([number])
+                longest = length
+        return groups

@@ -1,0 +1,235 @@
+"""Ids, loss and gradients equal those of the checkpoint's processor and unmodified transformers."""
+
+import json
+from collections import Counter
+from dataclasses import replace
+from functools import cache
+from types import SimpleNamespace
+
+import pytest
+import torch
+from peft import LoraConfig, PeftModel
+
+from gemma4_ft import read_conversations
+from gemma4_ft.encode.checkpoint import Checkpoint
+from gemma4_ft.format.clean import clean_record
+from gemma4_ft.train.adapters import add_adapters, save_adapter
+from gemma4_ft.train.compute.engine import Engine
+from gemma4_ft.train.compute.weights import dense, is_quantized
+from gemma4_ft.train.media.inputs import Processor
+from gemma4_ft.train.media.towers import MODULES, tower_modules
+from gemma4_ft.train.memory import Footprint, MemoryPlan
+from gemma4_ft.train.model import load_model
+from gemma4_ft.train.placement import place, quantizable
+from gemma4_ft.train.plan.passes import plan_step
+from gemma4_ft.train.setup import make_layout
+from tests.support.media import audio, chat, image, media_reference, media_trees, processor_of, served_steps
+from tests.support.models import WINDOW, gradients, load_plain, randomize_adapters, relative_error, shrink
+
+SIZES = ("E2B", "12B", "31B")
+BUDGET = 70
+
+
+@pytest.fixture(scope="module")
+def corpus(shared):
+    return shared / "corpus" / "multimodal"
+
+
+def clean_rows(corpus, name):
+    return [clean_record(conversation) for conversation in read_conversations(corpus / name)]
+
+
+def mixed_batch(corpus, hears):
+    rows = [
+        clean_rows(corpus, "llamafactory_image.json")[0],  # one picture, twice
+        clean_rows(corpus, "xtuner_multi_image.jsonl")[0],
+        chat("No picture here.", "None."),
+        # These two pictures make the same number of tokens.
+        *(chat([image(f"mllm_demo_data/{n}.jpg"), "Who is it?"], "A player.") for n in (1, 3)),
+    ]
+    if hears:
+        rows += clean_rows(corpus, "llamafactory_audio.json")
+        rows += [
+            chat([image("mllm_demo_data/2.jpg"), "And", audio("mllm_demo_data/2.wav")], "A cough.", "Sure?", "Yes.")
+        ]
+    return rows
+
+
+@pytest.fixture(scope="module")
+def checkpoint(hub, tmp_path_factory):
+    """A full layer comes early. What the last layer makes of an image reaches no loss."""
+    kinds = ("full_attention", "sliding_attention", "full_attention")
+    return cache(lambda size: shrink(hub[size], tmp_path_factory.mktemp("checkpoint") / "model", kinds=kinds))
+
+
+@pytest.fixture(scope="module")
+def case(checkpoint, corpus, tmp_path_factory):
+    @cache
+    def make(size, adapted=False, quantize=False):
+        folder, adapter = checkpoint(size), tmp_path_factory.mktemp("adapter")
+        kinds = frozenset({"image"} if size == "31B" else MODULES)
+        torch.manual_seed(0)
+        model = load_model(Checkpoint(folder), torch.float32, kinds)
+        model = add_adapters(model, LoraConfig(r=4, lora_alpha=8), towers=kinds if adapted else ())
+        place(randomize_adapters(model), torch.device("cpu"), quantize)
+        save_adapter(model, adapter)
+        plain = load_plain(folder)
+        if quantize:
+            for layers in zip(model.model.model.language_model.layers, plain.model.language_model.layers, strict=True):
+                for (_, packed, name), (_, owner, _) in zip(*map(quantizable, layers), strict=True):
+                    getattr(owner, name).data = dense(getattr(packed, name)).view_as(getattr(owner, name))
+        rows = mixed_batch(corpus, "audio" in kinds)
+        steps = list(served_steps(rows, folder, corpus, BUDGET))
+        expected = media_reference(PeftModel.from_pretrained(plain, adapter, is_trainable=True), steps)
+        trees = media_trees(rows, folder, corpus, image_tokens=BUDGET)
+        return SimpleNamespace(model=model, trees=trees, steps=steps, expected=expected, processor=processor(folder))
+
+    return make
+
+
+@cache
+def processor(folder):
+    made = Processor(Checkpoint(folder))
+    made.library = processor_of(folder)
+    return made
+
+
+def ours(case, budget=100_000, carry=True, recomputed=0, ranks=1, **changes):
+    layout = make_layout(Footprint(case.model, "cpu"), MemoryPlan(budget, recomputed, carry, {}), ranks=ranks)
+    loss, plans = 0.0, []
+    for rank in range(ranks):
+        plans.append(plan := case.processor.fill(plan_step(case.trees, replace(layout, rank=rank, **changes))))
+        part = Engine(recomputed).loss(case.model, plan, lambda part, plan=plan: (part / plan.weight).backward())
+        loss += part.item() / plan.weight
+    return loss, gradients(case.model), plans
+
+
+def check(case, **settings):
+    loss, found, plans = ours(case, **settings)
+    assert loss == pytest.approx(case.expected[0], rel=1e-4)
+    assert relative_error(found, case.expected[1]) < 1e-3
+    return plans
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_pitfall_60_the_corpus_gets_the_ids_of_the_checkpoints_own_processor(hub, checkpoint, corpus, size):
+    names = ["llamafactory_image.json", "xtuner_multi_image.jsonl", "xtuner_single_image.jsonl"]
+    rows = [row for name in names for row in clean_rows(corpus, name)[:3]]
+    rows += json.loads(json.dumps(clean_rows(corpus, "llamafactory_v1.jsonl")[:3]).replace('"data/', '"'))
+    rows += clean_rows(corpus, "llamafactory_audio.json") if size != "31B" else []
+    own = Processor(Checkpoint(checkpoint(size))).library
+    assert type(own).__name__ == ("Gemma4UnifiedProcessor" if size == "12B" else "Gemma4Processor")
+    found = [step[1:] for tree in media_trees(rows, hub[size], corpus) for step in tree.sequences()]
+    for (ids, trained), step in zip(found, served_steps(rows, hub[size], corpus, 280), strict=True):
+        assert ids.tolist() == step["input_ids"][0].tolist()
+        assert (trained > 0).tolist() == (step["labels"][0] != -100).tolist()
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_a_batch_of_text_images_and_audio_equals_separate_sequences(case, size):
+    (plan,) = check(case(size))
+    assert len(plan.passes) == 1
+    assert min(item.length for item in plan.items.values() if item.kind == "image") > 2 * WINDOW
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_pitfall_59_token_types_line_up_with_the_ids(case, size):
+    made = case(size)
+    found = [
+        (ids, runs)
+        for tree in made.trees
+        for (_, ids, _), runs in zip(tree.sequences(), tree.step_media(), strict=True)
+    ]
+    for (ids, runs), step in zip(found, made.steps, strict=True):
+        inputs = made.processor.prompt(ids, runs)
+        assert torch.equal(inputs["input_ids"], step["input_ids"])
+        assert torch.equal(inputs.get("mm_token_type_ids", inputs["input_ids"] * 0), step["mm_token_type_ids"])
+
+
+@pytest.mark.parametrize(
+    ("size", "sights"),
+    [
+        ("31B", {}),
+        ("31B", {"sliding_attention": "window", "full_attention": "whole"}),
+        ("31B", {"sliding_attention": "whole"}),
+        ("12B", {"sliding_attention": "whole"}),
+        ("12B", {"sliding_attention": "window", "full_attention": "whole"}),
+    ],
+)
+def test_any_other_attention_within_images_would_be_noticed(case, size, sights):
+    assert relative_error(ours(case(size), sights=sights)[1], case(size).expected[1]) > 1e-2
+
+
+def test_rows_that_differ_only_in_their_picture_share_nothing_after_it(case):
+    made = case("E2B")
+    first, second = made.trees[3:5]
+    assert first.ids.tolist() == second.ids.tolist()
+    layout = make_layout(Footprint(made.model, "cpu"), MemoryPlan(10_000, 0, True, {}))
+    alone = plan_step([first, first], layout).tree_tokens
+    assert alone == len(first.ids) - 1
+    assert plan_step([first, second], layout).tree_tokens == 2 * alone - first.media[0].start
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("budget", [40, 100])
+def test_pitfall_57_tower_adapters_get_exact_gradients_across_cuts_and_carried_keys(case, size, budget):
+    made = case(size, adapted=True)
+    (plan,) = check(made, budget=budget, recomputed=99)
+    assert any(each.scoring is None and each.media for each in plan.passes)
+    towers = {name: gradient for name, gradient in made.expected[1].items() if "language_model" not in name}
+    assert len(towers) >= 6
+    assert all(gradient.any() for gradient in towers.values())
+    cut = {plan.items[n].kind for each in plan.passes for n, _, a, b in each.media if b - a < plan.items[n].length}
+    assert ("image" in cut) == (size == "E2B")
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_ranks_share_the_work_and_decode_only_their_own_items(case, size):
+    plans = check(case(size, adapted=True), budget=120, ranks=3, lockstep=True)
+    everything = {number for plan in plans for number in plan.inputs}
+    assert all(len(plan.inputs) < len(everything) for plan in plans)
+
+
+def test_cuts_that_repeat_their_ancestors_change_nothing(case):
+    made = case("12B", adapted=True)
+    check(made, budget=max(step.length for tree in made.trees for step in tree.steps), carry=False)
+
+
+def test_a_frozen_tower_sees_each_distinct_item_once(case):
+    made, seen = case("E2B"), Counter()
+    hooks = [
+        tower_modules(made.model.model, kind)[0].register_forward_pre_hook(
+            lambda _, args, named, kind=kind: seen.update({kind: len(args[0] if args else named["pixel_values"])}),
+            with_kwargs=True,
+        )
+        for kind in MODULES
+    ]
+    check(made, budget=50)
+    for hook in hooks:
+        hook.remove()
+    assert seen == {"image": 5, "audio": 3}
+    assert sum(len(runs) for tree in made.trees for runs in tree.step_media()) == 16
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_pitfall_49_four_bits_leave_the_towers_whole_and_equal_the_unpacked_weights(case, size):
+    made = case(size, quantize=True)
+    check(made, budget=200)
+    packed = [name for name, weight in made.model.named_parameters() if is_quantized(weight)]
+    assert packed
+    assert all("language_model.layers" in name for name in packed)
+
+
+@pytest.mark.parametrize("size", ["E2B", "12B"])
+@pytest.mark.parametrize("towers", [torch.float32, torch.bfloat16])
+def test_pitfall_43_features_of_any_precision_merge_into_a_bf16_decoder(case, checkpoint, size, towers, tmp_path):
+    made = case(size)
+    save_adapter(made.model, tmp_path)
+    narrow = load_plain(checkpoint(size), dtype=torch.bfloat16)
+    for kind in MODULES:
+        for module in tower_modules(narrow, kind):
+            module.to(towers)
+    narrow = PeftModel.from_pretrained(narrow, tmp_path, is_trainable=True)
+    loss, found, _ = ours(SimpleNamespace(**vars(made) | {"model": narrow}))
+    assert loss == pytest.approx(made.expected[0], rel=0.02)
+    assert all(gradient.isfinite().all() for gradient in found.values())
