@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from gemma4_ft.pipeline.summary import InvalidData, Summary
     from gemma4_ft.pipeline.validation import validate_data
     from gemma4_ft.read import ReadOptions
+    from gemma4_ft.serve.chat import Chat
+    from gemma4_ft.serve.evaluate import evaluate_run
+    from gemma4_ft.serve.export import export_run
     from gemma4_ft.train.data import Source
     from gemma4_ft.train.job import plan_recipe, train_recipe
     from gemma4_ft.train.memory_options import MemoryOptions
@@ -22,6 +25,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Call",
+    "Chat",
     "Conversation",
     "Finding",
     "FormatOptions",
@@ -39,6 +43,8 @@ __all__ = [
     "System",
     "User",
     "convert_data",
+    "evaluate_run",
+    "export_run",
     "parse_completion",
     "parse_text",
     "plan_recipe",
@@ -60,6 +66,9 @@ _MODULES = {
     "pipeline.summary": ("InvalidData", "Summary"),
     "pipeline.validation": ("validate_data",),
     "read": ("ReadOptions",),
+    "serve.chat": ("Chat",),
+    "serve.evaluate": ("evaluate_run",),
+    "serve.export": ("export_run",),
     "train.data": ("Source",),
     "train.job": ("plan_recipe", "train_recipe"),
     "train.memory_options": ("MemoryOptions",),

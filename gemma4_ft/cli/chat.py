@@ -60,21 +60,21 @@ def _turn(chat: "Chat") -> None:
 
 def _step(chat: "Chat") -> bool:
     """Stream one step, and tell whether it calls."""
-    current = None
+    current, line_open = None, False
 
     def show(kind: str, text: str) -> None:
-        nonlocal current
+        nonlocal current, line_open
         if kind == "call" or (kind != current and not text.strip()):
             return
         if kind != current:
-            text = "\n" * bool(current) + f"{'model' if kind == 'answer' else kind}> {text.lstrip()}"
-        current = kind
+            text = "\n" * line_open + f"{'model' if kind == 'answer' else kind}> {text.lstrip()}"
+        current, line_open = kind, not text.endswith("\n")
         click.secho(printable(text), nl=False, dim=kind == "thought")
 
     try:
         reply = chat.step(show)
     finally:
-        click.echo(nl=bool(current))
+        click.echo(nl=line_open)
     if not reply.stopped:
         raise Gemma4Error("The model did not stop within --max-new-tokens.")
     if reply.step is None:

@@ -16,7 +16,7 @@ from gemma4_ft.serve.served import Served
 
 _RECIPE_KEYS = ("batch_size", "precision", "quantize")
 # Any other text in a recipe may be a path, a name or a secret.
-_PUBLIC_TEXT = ("precision", "quantize", "lr_scheduler_type", "optim", "target_modules", "init_lora_weights")
+_PUBLIC_TEXT = ("precision", "quantize", "lr_scheduler_type", "optim", "target_modules", "init_lora_weights", "towers")
 
 
 def model_card(served: Served, kind: str, name: str, projector: bool, **facts: Any) -> str:

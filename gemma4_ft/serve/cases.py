@@ -9,7 +9,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from gemma4_ft.conversation import Conversation, Json, Model, User
+from gemma4_ft.conversation import Conversation, Json, Model
 from gemma4_ft.encode.masks import ID_BYTES, MarkedStep
 from gemma4_ft.encode.store import read_manifest
 from gemma4_ft.errors import Gemma4Error, UsageError
@@ -18,6 +18,7 @@ from gemma4_ft.format.control import THOUGHT_OPEN
 from gemma4_ft.format.options import FormatOptions
 from gemma4_ft.format.render import Style, render_prompt, render_steps
 from gemma4_ft.pipeline.job import Job, Prepared
+from gemma4_ft.pipeline.media import has_media
 from gemma4_ft.pipeline.stream import attempt
 from gemma4_ft.pipeline.summary import InvalidData, Summary
 from gemma4_ft.read import ReadOptions, Record, decode_record, read_records
@@ -81,8 +82,7 @@ def _add_held_out(cases: Cases, served: Served, changes: dict[str, Json], limit:
     sources = iter(recipe.eval_data if isinstance(recipe.eval_data, list) else recipe.data)
     for part in parts:
         source, wanted = next(each for each in sources if each.path == part["name"]), set(part["records"])
-        reading = ReadOptions(tuple(source.where), source.map)
-        job = Job(served.checkpoint, FormatOptions(**part["format"] | changes), reading)
+        job = Job(served.checkpoint, FormatOptions(**part["format"] | changes), recipe.reading_of(source))
         first, media = len(cases.trained), cases.with_media
         _add(cases, job, (pair for pair in _records(source.path) if pair[0] in wanted), limit)
         whole = not changes and cases.with_media == media and len(cases.trained) != limit
@@ -100,10 +100,11 @@ def _records(data: Any) -> Iterator[tuple[int, Record]]:
 
 
 def _add(cases: Cases, job: Job, records: Iterator[tuple[int, Record]], limit: int | None) -> None:
+    reader = Job(job.checkpoint, replace(job.options, max_length=None), job.reading, tokenize=False)  # opens no media
     for number, record in records:
         if len(cases.trained) == limit:
             return
-        outcome = attempt(partial(_prepare, job), number, record)
+        outcome = attempt(partial(_prepare, reader, job), number, record)
         cases.summary.add(outcome)
         if outcome.status == "kept" and outcome.value is None:
             cases.with_media += 1
@@ -112,26 +113,21 @@ def _add(cases: Cases, job: Job, records: Iterator[tuple[int, Record]], limit: i
             cases.trained.append(outcome.value.steps)
 
 
-def _prepare(job: Job, number: int, record: Record, notes: Notes) -> Prepared | None:
-    prepared = job.check(decode_record(record), notes)
-    if notes.rejected or _has_media(prepared.conversation):
+def _prepare(reader: Job, job: Job, number: int, record: Record, notes: Notes) -> Prepared | None:
+    prepared = reader.check(decode_record(record), notes)
+    if notes.rejected or has_media(prepared.conversation):
         return None
     job.render(prepared, notes)
     return prepared
-
-
-def _has_media(conversation: Conversation) -> bool:
-    parts = (part for message in conversation.messages if isinstance(message, User) for part in message.parts)
-    results = (result for step in conversation.steps for result in step.results)
-    return any(not isinstance(part, str) for part in parts) or any(result.media for result in results)
 
 
 def _steps(job: Job, prepared: Prepared, number: int, place: str) -> Iterator[Case]:
     """A step without a thought gets no empty channel here, since no server knows that none is coming."""
     assert job.tokenizer is not None
     conversation, style, ids = prepared.conversation, serving_style(prepared.style), cache(job.tokenizer.ids)
-    for count, step in enumerate(render_steps(conversation, style), 1):
-        expected = conversation.steps[count - 1]
+    for count, (expected, step) in enumerate(
+        zip(conversation.steps, render_steps(conversation, style), strict=True), 1
+    ):
         if not expected.trained:
             continue
         before = Conversation(conversation.messages[: step.message], conversation.tools)

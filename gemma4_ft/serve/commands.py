@@ -4,6 +4,7 @@ import json
 import shlex
 from collections.abc import Iterator
 
+from gemma4_ft.conversation import Json
 from gemma4_ft.serve.served import Served
 
 MODEL_FILE, PROJECTOR_FILE, TEMPLATE_FILE = "model.gguf", "mmproj.gguf", "chat_template.jinja"
@@ -77,6 +78,13 @@ def client_duties(served: Served) -> Iterator[str]:
         yield "Training dropped text that came with a call. Clients must send such messages back with empty content."
     if options.results == "objects":
         yield "Training wrote tool results as objects, but OpenAI-style servers pass strings, so their prompts differ."
+    if options.image_tokens:
+        yield (
+            f"Training gave an image up to {options.image_tokens} tokens. Set the server's budget to that:"
+            " `--image-max-tokens` in llama.cpp, `max_soft_tokens` in the processor's settings for vLLM."
+        )
+    if options.transcribe:
+        yield "Training used Gemma 4's fixed speech prompt. Clients must send it to the letter."
     if options.empty_thought == "every-turn":
         yield "Training kept the empty thought channel in earlier turns. Servers put it in the last turn only."
 
@@ -86,6 +94,10 @@ def ollama_differences(served: Served) -> Iterator[str]:
         "Ollama drops tool parameters that are named like schema keywords (such as `type` or `description`), sorts keys"
         " with case, and writes 1.0 as 1. Such prompts differ from training."
     )
+    if served.thinking:
+        yield "After a tool result Ollama 0.24 does not open the thought as the template does, so the model has to."
+    if served.checkpoint.config.get("vision_config"):
+        yield f"The Modelfile is for text only: Ollama 0.24 takes no separate projector such as {PROJECTOR_FILE}."
     if served.options.preserve_thinking:
         yield "Ollama has no `preserve_thinking`, so it drops earlier thoughts that training kept."
     if served.options.system:
@@ -108,7 +120,7 @@ def _vllm_flags(served: Served) -> list[str]:
     ]
 
 
-def _adapter_config(served: Served) -> dict:
+def _adapter_config(served: Served) -> dict[str, Json]:
     return json.loads((served.run.adapter / "adapter_config.json").read_bytes())
 
 

@@ -12,7 +12,7 @@ from gemma4_ft.errors import UsageError, nearest
 from gemma4_ft.files import atomic
 from gemma4_ft.serve import commands
 from gemma4_ft.serve.card import model_card
-from gemma4_ft.serve.llama_cpp import TYPES, LlamaCpp
+from gemma4_ft.serve.llama_cpp import TYPES, LlamaCpp, drop_added_bos
 from gemma4_ft.serve.served import Served
 from gemma4_ft.train.run import Run
 
@@ -77,6 +77,7 @@ def export_run(
                 progress(f"Writing {commands.PROJECTOR_FILE}")
                 llama.write_projector(weights, folder / commands.PROJECTOR_FILE, gguf_type, name)
         if to == "ollama":
+            drop_added_bos(folder / commands.MODEL_FILE)
             (folder / "Modelfile").write_text(commands.modelfile(served), "utf-8")
         card = model_card(served, to, name, projector, merged=merged, gguf_type=gguf_type)
         (folder / "README.md").write_text(card, "utf-8")
@@ -109,7 +110,8 @@ def _prepare_for_converter(folder: Path, served: Served) -> None:
     defaults = {"rope_parameters": full.rope_parameters, "rms_norm_eps": full.rms_norm_eps}
     (folder / "config.json").write_text(json.dumps(config | {"text_config": defaults | config["text_config"]}), "utf-8")
     if (path := folder / "tokenizer_config.json").exists():
-        settings = json.loads(path.read_bytes())
+        settings = {f"{name}_token": f"<{name}>" for name in ("bos", "eos", "pad", "unk")}
+        settings |= json.loads(path.read_bytes())
         settings.pop("chat_template", None)
         path.write_text(json.dumps(settings), "utf-8")
 

@@ -1,5 +1,6 @@
 """llama.cpp's converter and quantiser: how to get them, find them and run them."""
 
+import mmap
 import os
 import shutil
 import subprocess
@@ -22,6 +23,7 @@ _SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
 _SCRIPT = "convert_hf_to_gguf.py"
 _PARTS = (_SCRIPT, "conversion", "gguf-py", "LICENSE")
 _CHECKOUT = "GEMMA4_FT_LLAMA_CPP"
+_GGUF_BOOL = (7).to_bytes(4, "little")
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,14 @@ class LlamaCpp:
     def _convert(self, folder: Path, target: Path, kind: str, name: str, *flags: str) -> None:
         settings = ("--outfile", target, "--outtype", kind, f"--model-name={name}", *flags)
         _run("llama.cpp's converter", sys.executable, self.converter, folder, *settings)
+
+
+def drop_added_bos(model: Path) -> None:
+    """Ollama's renderers write <bos>, and it adds a second if the file asks for one, as the converter's files do."""
+    key = b"tokenizer.ggml.add_bos_token" + _GGUF_BOOL
+    with model.open("r+b") as file, mmap.mmap(file.fileno(), 0) as content:
+        if (start := content.find(key)) >= 0:
+            content[start + len(key)] = False
 
 
 def find_program(name: str) -> Path | None:

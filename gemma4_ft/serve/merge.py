@@ -19,10 +19,11 @@ from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
 from gemma4_ft.encode.checkpoint import TINY, Checkpoint
+from gemma4_ft.encode.media import TOWERS
 from gemma4_ft.errors import Gemma4Error
 from gemma4_ft.train.adapters import ADAPTER_FILE, saved_config
 from gemma4_ft.train.compute.weights import bitsandbytes
-from gemma4_ft.train.model import TOWERS, empty_model, load_config
+from gemma4_ft.train.model import empty_model, load_config
 from gemma4_ft.train.tiny import write_tiny_weights
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}

@@ -35,7 +35,7 @@ def read_reply(marked: str, thinking: bool, thought_opened: bool) -> Reply:
     stray = c.CHANNEL in thought + rest or c.CHANNEL_END in rest or (rest != whole and not thinking)
     calls: list[Call] | None = []
     if c.CALL in whole:
-        called = _parse(whole[whole.index(c.CALL) :])
+        called = _parse(rest[rest.index(c.CALL) :]) if c.CALL in rest else None
         calls = called.calls if called else None
     return Reply(c.spell(marked), marked.endswith(c.STOPS), _parse(whole), calls, thought.strip(), stray)
 

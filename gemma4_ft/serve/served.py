@@ -32,7 +32,7 @@ _SYSTEM = """\
     {%- set messages = [{'role': 'system', 'content': run_system}] + messages -%}
 {%- endif -%}
 """
-_PROMPT_OPTIONS = ("empty_thought", "preserve_thinking", "system", "results", "call_text")
+_PROMPT_OPTIONS = ("empty_thought", "preserve_thinking", "system", "results", "call_text", "image_tokens")
 
 
 class Served:

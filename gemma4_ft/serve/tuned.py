@@ -5,13 +5,12 @@ from typing import Any
 
 import torch
 from peft import get_peft_model
-from safetensors import safe_open
 
 from gemma4_ft.errors import Gemma4Error
 from gemma4_ft.serve.served import Served
-from gemma4_ft.train.adapters import ADAPTER_FILE, load_adapter_weights, saved_config
+from gemma4_ft.train.adapters import load_adapter_weights, saved_config, targeted_towers
 from gemma4_ft.train.compute.weights import bitsandbytes
-from gemma4_ft.train.model import TOWERS, choose_dtype, load_model
+from gemma4_ft.train.model import choose_dtype, load_model
 from gemma4_ft.train.placement import place
 
 
@@ -19,10 +18,8 @@ def load_tuned(served: Served, quantize: bool | None = None) -> Any:
     """On the GPU if there is one, and by default in 4 bits if it was trained so."""
     device, folder = torch.device("cuda" if torch.cuda.is_available() else "cpu"), served.run.adapter
     config = saved_config(folder)
-    with safe_open(folder / ADAPTER_FILE, "pt") as tensors:
-        text_only = all(".language_model." in name for name in tensors.offset_keys())
     dtype = choose_dtype(served.recipe.precision, device, served.checkpoint)
-    model = load_model(served.checkpoint, dtype, frozenset(() if text_only else TOWERS))
+    model = load_model(served.checkpoint, dtype, targeted_towers(config.target_modules))
     bitsandbytes()
     try:
         model = get_peft_model(model, replace(config, base_model_name_or_path=None))
