@@ -4,6 +4,8 @@ from copy import copy
 from dataclasses import fields
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+from transformers.integrations import INTEGRATION_TO_CALLBACK, get_available_reporting_integrations
 from trl import SFTConfig
 
 from gemma4_ft.errors import UsageError, nearest
@@ -74,13 +76,25 @@ RECIPE_DEFAULTS = {
 
 
 def check_recipe_fields(settings: dict[str, Any]) -> None:
-    known = {field.name for field in fields(SFTConfig) if field.init}
-    for name in settings:
+    known = {field.name: field.type for field in fields(SFTConfig) if field.init}
+    for name, value in settings.items():
         if reason := UNSUPPORTED.get(name) or REPLACED.get(name):
             raise UsageError(f"The recipe key trainer.{name} is refused: {reason}.")
         if name not in known:
-            hint = nearest(name, known - UNSUPPORTED.keys() - REPLACED.keys())
+            hint = nearest(name, known.keys() - UNSUPPORTED.keys() - REPLACED.keys())
             raise UsageError(f"The recipe key trainer.{name} is unknown. {hint}")
+        try:
+            TypeAdapter(known[name]).validate_python(value, strict=True)
+        except ValidationError as error:
+            raise UsageError(
+                f"The recipe key trainer.{name} cannot be {value!r}. {error.errors()[0]['msg']}."
+            ) from error
+    loggers = settings.get("report_to") or []
+    for logger in [loggers] if isinstance(loggers, str) else loggers:
+        if logger not in ("none", "all", *get_available_reporting_integrations()):
+            if logger in INTEGRATION_TO_CALLBACK:
+                raise UsageError(f"trainer.report_to names {logger}, which is not installed. Install it with pip.")
+            raise UsageError(f"trainer.report_to cannot be {logger!r}. {nearest(logger, INTEGRATION_TO_CALLBACK)}")
 
 
 def for_tree_training(args: SFTConfig) -> SFTConfig:

@@ -34,15 +34,16 @@ def saving(folder: Path) -> Iterator[None]:
 
 
 def publish(staged: Path, run: Path, limit: int | None, best: str | None) -> None:
-    """Give a staged checkpoint its name, then keep the newest `limit` and the best."""
+    """Give a staged checkpoint its name, then keep `limit` in all, and always this one and the best."""
     for file in staged.iterdir():
         with file.open("r+b") as written:
             os.fsync(written.fileno())
     if (run / staged.name).exists():
         (run / staged.name).rename(staged.with_name("replaced"))
     staged.rename(run / staged.name)
-    kept = {run / staged.name, Path(best or run)}
-    discard([path for path in checkpoints_in(run)[: -(limit or 0)] if path not in kept], run)
+    kept = {run / staged.name, *([Path(best)] if best else [])}
+    others = [path for path in checkpoints_in(run) if path not in kept]
+    discard(others[: max(len(others) + len(kept) - limit, 0)] if limit else [], run)
 
 
 def discard(folders: list[Path], run: Path) -> None:

@@ -38,8 +38,13 @@ def place(model: Any, device: torch.device, quantize: bool = False, shard: bool 
     if isinstance(getattr(decoder, "embed_tokens_per_layer", None), nn.Embedding):
         decoder.embed_tokens_per_layer = HostEmbedding(decoder.embed_tokens_per_layer)
     for layer in decoder.layers:
+        layer.gradient_checkpointing = False  # the engine decides, and never uses the reentrant kind
         if quantize:
             _quantize(layer, device)
+        for module in layer.modules():
+            if hasattr(module, "support_avx512bf16_for_cpu"):
+                # Or evaluation on a CPU would repack a 4-bit weight into a form that training cannot read.
+                module.support_avx512bf16_for_cpu = False
         layer.to(device)
         if shard:
             _shard(layer, device, whole={weight for weight in layer.parameters() if weight.requires_grad})
@@ -70,8 +75,6 @@ def _quantize(layer: Any, device: torch.device) -> None:
         if isinstance(module, nn.Linear):
             with torch.device("meta"):
                 module = bnb.nn.Linear4bit(*weight.shape[::-1], bias=False, compute_dtype=weight.dtype, **settings)
-            # Otherwise evaluation on a CPU repacks the weight into a form that training cannot read.
-            module.support_avx512bf16_for_cpu = False
             layer.set_submodule(path, module)
         setattr(module, name, bnb.nn.Params4bit(weight.flatten(0, -2), requires_grad=False, **settings).to(device))
     if hasattr(layer, "experts"):

@@ -17,7 +17,7 @@ FAMILIES = {"E2B": "small", "31B": "large"}
 
 @pytest.fixture(scope="module")
 def agree(hub, serving_view, tmp_path_factory):
-    """Assert that `steps` is the yardstick's output, and that `tokens` holds those steps as the library encodes them."""
+    """Assert that `steps` is the yardstick's output, and that `tokens` holds them as the library encodes them."""
     from gemma4_ft.encode.checkpoint import Checkpoint
 
     library = Tokenizer.from_file(str(hub["E2B"] / "tokenizer.json"))
