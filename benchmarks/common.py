@@ -101,9 +101,16 @@ def _allocated() -> int:
     return info.used + info.mapped
 
 
+def _resident(field: str) -> int:
+    return int(Path("/proc/self/status").read_text().partition(field)[2].split()[0]) * 1024
+
+
 @contextmanager
-def peak_memory() -> Iterator[SimpleNamespace]:
-    """`.bytes` is the peak allocation above that at the start. On a CPU it is sampled every 10 ms."""
+def peak_memory(sampled: bool = False) -> Iterator[SimpleNamespace]:
+    """`.bytes` is the peak above the start: allocated memory on a GPU, and resident memory on a CPU (Linux).
+
+    `sampled` gives allocated memory on a CPU too, from a thread that would disturb a timing.
+    """
     import torch
 
     gc.collect()
@@ -114,10 +121,17 @@ def peak_memory() -> Iterator[SimpleNamespace]:
         yield peak
         peak.bytes = torch.cuda.max_memory_allocated() - before
         return
+    if not sampled:
+        ctypes.CDLL("libc.so.6").malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
+        before = _resident("VmRSS:")
+        yield peak
+        peak.bytes = _resident("VmHWM:") - before
+        return
     before, done = _allocated(), threading.Event()
 
     def watch() -> None:
-        while not done.wait(0.01):
+        while not done.wait(0.003):
             peak.bytes = max(peak.bytes, _allocated() - before)
 
     watcher = threading.Thread(target=watch)
@@ -134,3 +148,12 @@ def table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> N
     print(f"\n### {title}\n\n| {' | '.join(header)} |\n|{'---|' * len(header)}", flush=True)
     for row in rows:
         print(f"| {' | '.join(map(str, row))} |", flush=True)
+
+
+def quiet() -> None:
+    """The libraries' advice and deprecations would drown the tables."""
+    import logging
+    import warnings
+
+    warnings.simplefilter("ignore", FutureWarning)
+    logging.disable(logging.WARNING)

@@ -90,7 +90,9 @@ def random_model(config: Any, dtype: torch.dtype, device: torch.device | str = "
     model.tie_weights()
     block = (torch.randn(16_777_259, generator=torch.Generator().manual_seed(0)) * 0.02).to(device, dtype)
     for number, (name, weight) in enumerate(model.requires_grad_(False).named_parameters()):
-        if weight.ndim > 1:
+        if "embed_tokens_per_layer" in name:  # rows that overlap in memory: the table is only ever looked up
+            weight.data = block.as_strided(weight.shape, (61, 1))
+        elif weight.ndim > 1:
             for part in weight.view(-1).split(len(block) - 100_003 * (number % 97 + 1)):
                 part.copy_(block[-len(part) :])
         elif "q_norm" in name:

@@ -130,9 +130,9 @@ def time_ours(
 
 
 def time_trl(
-    model: Any, tokenizer: Any, steps: Sequence[Sequence[Row]], batch: int, checkpointing: bool, **settings: Any
+    model: Any, tokenizer: Any, steps: Sequence[Sequence[Row]], batch: int, checkpointing: int, **settings: Any
 ) -> Timing:
-    """Each optimizer step takes its rows `batch` at a time."""
+    """Each optimizer step takes its rows `batch` at a time. Every `checkpointing`-th layer is recomputed, or none."""
 
     class InOrder(SFTTrainer):
         def get_batch_samples(self, _: Any, __: int, device: Any) -> Any:
@@ -143,7 +143,7 @@ def time_trl(
         def _send_telemetry(self) -> None:
             pass
 
-    # The accumulation count exceeds any step's batches, so that only a step's last batch ends it.
+    # An epoch is one optimizer step, and longer than any real one, so that only the last batch ends it.
     most = max(len(step) for step in steps) + 1
     args = arguments(
         len(steps),
@@ -151,11 +151,14 @@ def time_trl(
         max_length=None,
         per_device_train_batch_size=batch,
         gradient_accumulation_steps=most,
-        gradient_checkpointing=checkpointing,
+        gradient_checkpointing=bool(checkpointing),
+        gradient_checkpointing_kwargs={"every_n_layers": checkpointing, "use_reentrant": False}
+        if checkpointing > 1
+        else None,
         dataset_kwargs={"skip_prepare_dataset": True},
         **settings,
     )
-    data = Dataset.from_list([steps[0][0]])
+    data = Dataset.from_list([{"input_ids": [0], "labels": [0]}] * most * batch)
     with restored(model):
         stopwatch = _Stopwatch()
         return stopwatch.run(InOrder(model, args, train_dataset=data, processing_class=tokenizer))

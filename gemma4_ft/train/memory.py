@@ -67,10 +67,10 @@ class Footprint:
         self.quantized, self.plain = sum(map(_count, packed)), sum(map(_count, frozen))
         self.host_bytes = 0 if table is None else table.numel() * table.element_size()
         self.weight_bytes = int(self.quantized * _NF4_BYTES + self.plain * self.value_bytes)
-        self._unpacked = max(map(_count, packed), default=0) * self.value_bytes
+        self.unpacked_bytes = max(map(_count, packed), default=0) * self.value_bytes
         if shards > 1:
             self.weight_bytes -= in_layers * self.value_bytes * (shards - 1) // shards
-            self._unpacked = 4 * in_layers * self.value_bytes // len(self.layers)  # two layers, and their buffers
+            self.unpacked_bytes = 4 * in_layers * self.value_bytes // len(self.layers)  # two layers, and their buffers
         late = sum(_count(w) for layer in decoder.layers[first_shared_layer(self.config) :] for w in layer.parameters())
         self.scored_cost = (late + base.lm_head.weight.numel()) / (in_layers - late)
 
@@ -110,7 +110,9 @@ class Footprint:
             "adapters and optimizer": self.trainable * _ADAPTER_BYTES,
             "activations": budget * saved * size,
             "carried keys and values": carried * (2 * longest + min(budget, longest)) * carry,
-            "working space": max(backward + self._unpacked, logits + 4 * budget * hidden * size, 4 * self.trainable),
+            "working space": max(
+                backward + self.unpacked_bytes, logits + 4 * budget * hidden * size, 4 * self.trainable
+            ),
         }
         return MemoryPlan(budget, recomputed, carry, parts)
 

@@ -1,0 +1,91 @@
+"""TRL at its best: the fastest of its settings that fits in memory."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from inspect import signature
+from typing import Any
+
+import psutil
+import torch
+from transformers import PreTrainedModel
+
+from benchmarks.sides import Row, Timing, time_trl
+
+SAMPLE_TOKENS = 700
+_PARTIAL = "every_n_layers" in signature(PreTrainedModel.gradient_checkpointing_enable).parameters
+
+
+@dataclass(frozen=True)
+class Best:
+    timing: Timing
+    """Scaled by tokens to the whole optimizer step."""
+    settings: str
+    sampled: float
+    """The share of the step's tokens that was timed."""
+
+
+def tokens(rows: Sequence[Row]) -> int:
+    return sum(len(row["input_ids"]) for row in rows)
+
+
+class Baseline:
+    def __init__(self, model: Any, tokenizer: Any, warm_up: Row) -> None:
+        self.model, self.tokenizer, self.warm_up, self.on_gpu = model, tokenizer, [warm_up], torch.cuda.is_available()
+        self._bytes_per_token = 0.0
+        if not self.on_gpu:  # a CPU cannot catch running out of memory, so the need is measured on a short row
+            short, long = (
+                time_trl(model, tokenizer, [self.warm_up, [{key: [2] * length for key in warm_up}]], 1, 0).peak
+                for length in (128, 384)
+            )
+            self._bytes_per_token = (long - short) / 256
+
+    def best(self, rows: Sequence[Row], checkpointing: int | None = None, **fixed: Any) -> Best:
+        """On a CPU a sample is timed. It leans to short rows, which favours TRL."""
+        sample = rows if self.on_gpu else _sample(rows)
+        longest = max(len(row["input_ids"]) for row in rows)
+        results = []
+        for batch, settings in self._batchings(sample):
+            at_once = max(longest, min(batch, len(sample)) * max(len(row["input_ids"]) for row in sample))
+            for every in [checkpointing] if checkpointing is not None else self._recomputation(at_once):
+                try:
+                    steps = [sample if self.on_gpu else self.warm_up, sample]
+                    timing = time_trl(self.model, self.tokenizer, steps, batch, every, **settings, **fixed)
+                except torch.OutOfMemoryError:
+                    continue
+                recomputed = {0: "no checkpointing", 1: "checkpointing", 2: "checkpointing every 2nd layer"}[every]
+                results.append((timing, f"{'packed' if settings else 'batch'} {batch}, {recomputed}"))
+                break
+        if not results:
+            raise torch.OutOfMemoryError("TRL does not fit with any of its settings")
+        timing, name = min(results, key=lambda result: result[0].seconds)
+        share = tokens(sample) / tokens(rows)
+        return Best(replace(timing, seconds=timing.seconds / share), name, share)
+
+    def with_liger(self, rows: Sequence[Row]) -> Best | None:
+        """Liger patches the model for good, so this must come last."""
+        return self.best(rows, use_liger_kernel=True) if self.on_gpu and find_spec("liger_kernel") else None
+
+    def _batchings(self, rows: Sequence[Row]) -> Iterator[tuple[int, dict[str, bool]]]:
+        """Packing gives the rows of a padding-free batch, so that mode stands for both."""
+        yield 1, {}
+        for batch in sorted({min(size, len(rows)) for size in (4, 16)} - {1}):
+            yield batch, {}
+            yield batch, {"padding_free": True}
+
+    def _recomputation(self, at_once: int) -> list[int]:
+        """The least recomputation first."""
+        need, room = at_once * self._bytes_per_token, 0.9 * psutil.virtual_memory().available
+        return [*([0] if need < room else []), *([2] if _PARTIAL and need / 2 < room else []), 1]
+
+
+def _sample(rows: Sequence[Row]) -> list[Row]:
+    """Rows from the median length downwards."""
+    ordered = sorted(rows, key=lambda row: len(row["input_ids"]))
+    if len(ordered[0]["input_ids"]) > SAMPLE_TOKENS:
+        return ordered[:1]
+    sample: list[Row] = []
+    for row in reversed(ordered[: len(ordered) // 2 + 1]):
+        if not sample or tokens([*sample, row]) <= SAMPLE_TOKENS:
+            sample.append(row)
+    return sample
