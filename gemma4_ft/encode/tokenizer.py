@@ -1,16 +1,17 @@
 """Marked text to ids, several times as fast as the library alone and with the same result.
 
 Gemma's tokenizer runs BPE over whole texts. Yet no entry of its vocabulary crosses the start of a word or the edge of
-a run of newlines, so text can be cut there and each piece looked up in a cache. Loading proves this of the vocabulary.
+a run of newlines, so text can be cut there and each word looked up in a cache. Loading proves this of the vocabulary.
 """
 
 import re
 from array import array
 from collections.abc import Callable, Iterable
-from functools import cached_property
 from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 
+import msgspec
 import tokenizers
 import xxhash
 
@@ -19,14 +20,33 @@ from gemma4_ft.format.control import MARKS, SPELLINGS
 
 _SPACE = "▁"
 _CACHED_WORDS, _LONGEST_CACHED_WORD = 400_000, 48
+_PIECE = re.compile(f"[{MARKS}]|\n+|[^\n{MARKS}]+")
+_ID = attrgetter("id")
+
+
+class _Bpe(msgspec.Struct):
+    vocab: dict[str, int]
+
+
+class _File(msgspec.Struct):
+    model: _Bpe
 
 
 class _Cache(dict[str, bytes]):
-    def __init__(self, encode: Callable[[str], bytes]) -> None:
-        self.encode = encode
+    """Ids by word. `lead` is what stood before each word, and was cut off."""
+
+    def __init__(self, lead: str, tokenize: Callable[[str], Iterable[int]], pieces: "_Cache | None" = None) -> None:
+        self.lead, self.tokenize, self.pieces = lead, tokenize, self if pieces is None else pieces
+        self.controls: dict[str, bytes] = {}
 
     def __missing__(self, word: str) -> bytes:
-        ids = self.encode(word)
+        text = self.lead + word
+        if word.isprintable():  # so it has neither newline nor control mark
+            ids = array("i", self.tokenize(text)).tobytes()
+        elif len(pieces := _PIECE.findall(text)) > 1:
+            ids = b"".join(map(self.pieces.__getitem__, pieces))
+        else:
+            ids = self.controls.get(text) or array("i", self.tokenize(text)).tobytes()
         if len(word) <= _LONGEST_CACHED_WORD:
             if len(self) >= _CACHED_WORDS:
                 self.clear()
@@ -35,34 +55,39 @@ class _Cache(dict[str, bytes]):
 
 
 class Tokenizer:
+    """`fingerprint` is equal for tokenizers that give equal ids, whatever their settings for BOS and padding."""
+
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, content = path, path.read_bytes()
         try:
-            self.library = tokenizers.Tokenizer.from_file(str(path))
-        except Exception as error:  # the library raises nothing narrower
-            raise Gemma4Error(f"{path} is not a tokenizer ({error}). Download it again.") from error
+            vocabulary = msgspec.json.decode(content, type=_File).model.vocab
+            self.library = tokenizers.Tokenizer.from_buffer(content)
+        except (msgspec.DecodeError, ValueError) as error:
+            raise Gemma4Error(f"{path} is not a BPE tokenizer ({error}). Download it again.") from error
         self.library.no_padding()
         self.library.no_truncation()
         self.library.encode_special_tokens = True
         self.control_ids = {mark: self._control_id(spelling) for mark, spelling in SPELLINGS.items()}
         self._marks = {number: mark for mark, number in self.control_ids.items()}
 
-        entries = "\0".join(self.library.get_vocab()).replace(" ", _SPACE)
-        if mixed := re.search(r"\n(?:[^\n\0]|(?<=[^\n\0]\n))", entries):
-            entry = entries[entries.rfind("\0", 0, mixed.start()) + 1 :].partition("\0")[0]
-            raise Gemma4Error(f"{path} has the entry {entry!r}, which Gemma 4 lacks. Use the published tokenizer.")
-        joiners = re.escape("".join({" ", *re.findall(f"{_SPACE}(?<=([^\0]){_SPACE})", entries)}))
-        body = f"[^ \n{MARKS}]*"
-        self._piece = re.compile(f"[{MARKS}]|\n+|(?=[^\n]) *{body}(?:(?<=[{joiners}]) +{body})*")
-        self._joined_space = re.compile(f" (?<=[{joiners}] )")
-        self._pieces, self._words = _Cache(self._encode_piece), _Cache(lambda word: self._encode_pieces(f" {word}"))
-        self._added = any(not token.special for token in self.library.get_added_tokens_decoder().values())
+        added = self.library.get_added_tokens_decoder()
+        vocabulary |= {token.content: number for number, token in added.items()}
+        entries = "\0".join(sorted(vocabulary, key=vocabulary.__getitem__))
+        self.fingerprint = xxhash.xxh3_64_hexdigest(entries.encode())
+        self._joiners = self._joiners_of(entries)
+        plain = all(token.special for token in added.values())
+        self._first_words = _Cache("", self._bpe() if plain else self._with_added_tokens)
+        self._first_words.controls = {mark: array("i", [number]).tobytes() for mark, number in self.control_ids.items()}
+        self._words = _Cache(_SPACE, self._first_words.tokenize, self._first_words)
 
     def encode(self, marked: str) -> bytes:
-        if self._joined_space.search(marked):
-            return self._encode_pieces(marked)
-        first, *words = marked.split(" ")
-        return self._encode_pieces(first) + b"".join(map(self._words.__getitem__, words))
+        """The bytes of an int32 array."""
+        for joiner in self._joiners:  # a space that must not be cut gets the spelling that the vocabulary has for it
+            marked = marked.replace(f"{joiner} ", joiner + _SPACE)
+        words = marked.split(" ")
+        first = self._first_words[words[0]]
+        del words[0]
+        return first + b"".join(map(self._words.__getitem__, words))
 
     def ids(self, marked: str) -> list[int]:
         return array("i", self.encode(marked)).tolist()
@@ -74,23 +99,19 @@ class Tokenizer:
             for control, run in groupby(ids, self._marks.__contains__)
         )
 
-    @cached_property
-    def fingerprint(self) -> str:
-        """Equal for tokenizers that give equal ids, whatever their settings for BOS and padding."""
-        vocabulary = self.library.get_vocab()
-        return xxhash.xxh3_64_hexdigest("\0".join(sorted(vocabulary, key=vocabulary.__getitem__)).encode())
+    def _joiners_of(self, entries: str) -> list[str]:
+        """The characters that some entry joins to a following space."""
+        if mixed := re.search(r"\n(?:[^\n\0]|(?<=[^\n\0]\n))| ", entries):
+            entry = entries[entries.rfind("\0", 0, mixed.start()) + 1 :].partition("\0")[0]
+            raise Gemma4Error(f"{self.path} has the entry {entry!r}, which Gemma 4 lacks. Use the published tokenizer.")
+        return [" ", *{*re.findall(f"{_SPACE}(?<=([^\0]){_SPACE})", entries)}]
 
-    def _encode_pieces(self, marked: str) -> bytes:
-        return b"".join(map(self._pieces.__getitem__, self._piece.findall(marked)))
+    def _bpe(self) -> Callable[[str], Iterable[int]]:
+        tokenize = self.library.model.tokenize
+        return lambda text: map(_ID, tokenize(text))
 
-    def _encode_piece(self, piece: str) -> bytes:
-        if piece in self.control_ids:
-            ids = [self.control_ids[piece]]
-        elif self._added or len(piece) > _LONGEST_CACHED_WORD:
-            ids = self.library.encode(piece, add_special_tokens=False).ids
-        else:
-            ids = [token.id for token in self.library.model.tokenize(piece.replace(" ", _SPACE))]
-        return array("i", ids).tobytes()
+    def _with_added_tokens(self, text: str) -> list[int]:
+        return self.library.encode(text, add_special_tokens=False).ids
 
     def _control_id(self, spelling: str) -> int:
         number = self.library.token_to_id(spelling)

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from peft import LoraConfig, PeftModel
+from safetensors.torch import load_file, save_file
 
 from gemma4_ft import read_conversations
 from gemma4_ft.encode.checkpoint import Checkpoint
@@ -16,18 +17,19 @@ from gemma4_ft.format.clean import clean_record
 from gemma4_ft.train.adapters import add_adapters, save_adapter
 from gemma4_ft.train.compute.engine import Engine
 from gemma4_ft.train.compute.weights import dense, is_quantized
-from gemma4_ft.train.media.inputs import Processor
+from gemma4_ft.train.media.inputs import Processor, batched
 from gemma4_ft.train.media.towers import MODULES, tower_modules
 from gemma4_ft.train.memory import Footprint, MemoryPlan
 from gemma4_ft.train.model import load_model
 from gemma4_ft.train.placement import place, quantizable
-from gemma4_ft.train.plan.passes import plan_step
+from gemma4_ft.train.plan.passes import Layout, plan_step
 from gemma4_ft.train.setup import make_layout
 from tests.support.media import audio, chat, image, media_reference, media_trees, processor_of, served_steps
 from tests.support.models import WINDOW, gradients, load_plain, randomize_adapters, relative_error, shrink
 
 SIZES = ("E2B", "12B", "31B")
 BUDGET = 70
+BOUNDS = {"input_min": -1.5, "input_max": 1.2, "output_min": -0.2, "output_max": 0.25}  # so that clipping matters
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +61,18 @@ def mixed_batch(corpus, hears):
 def checkpoint(hub, tmp_path_factory):
     """A full layer comes early. What the last layer makes of an image reaches no loss."""
     kinds = ("full_attention", "sliding_attention", "full_attention")
-    return cache(lambda size: shrink(hub[size], tmp_path_factory.mktemp("checkpoint") / "model", kinds=kinds))
+
+    @cache
+    def make(size):
+        folder = shrink(hub[size], tmp_path_factory.mktemp("checkpoint") / "model", kinds=kinds)
+        tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+        for name, tensor in tensors.items():
+            if (bound := BOUNDS.get(name.rpartition(".")[2])) is not None:
+                tensor.fill_(bound)
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+        return folder
+
+    return make
 
 
 @pytest.fixture(scope="module")
@@ -233,3 +246,21 @@ def test_pitfall_43_features_of_any_precision_merge_into_a_bf16_decoder(case, ch
     loss, found, _ = ours(SimpleNamespace(**vars(made) | {"model": narrow}))
     assert loss == pytest.approx(made.expected[0], rel=0.02)
     assert all(gradient.isfinite().all() for gradient in found.values())
+
+
+@pytest.mark.parametrize("size", ["E2B", "31B"])
+def test_the_faster_bf16_vision_tower_is_as_close_to_fp32_as_the_plain_one(case, checkpoint, size):
+    made, narrow = case(size), load_plain(checkpoint(size), dtype=torch.bfloat16)
+    plan = plan_step(made.trees, Layout({}, 10_000))
+    item = next(item for item in plan.items.values() if item.kind == "image")
+    inputs = batched("image", [made.processor.input_of(item)] * 2)
+
+    def features(model):
+        return torch.cat(model.model.get_image_features(**inputs, return_dict=True).pooler_output).float()
+
+    exact, plain = features(made.model.model), features(narrow.requires_grad_(False))
+    with Engine()._installed(narrow, made.processor.fill(plan)):
+        fast = features(narrow)
+    assert 0 < (fast - plain).norm() < 2 * (plain - exact).norm()
+    assert (fast - exact).norm() < 1.5 * (plain - exact).norm()
+    assert torch.equal(features(narrow), plain)

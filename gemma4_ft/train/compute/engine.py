@@ -15,7 +15,8 @@ from gemma4_ft.train.compute import attention, kernels
 from gemma4_ft.train.compute.decoder import run_pass, to_device
 from gemma4_ft.train.compute.layers import Forward, fast_forwards
 from gemma4_ft.train.compute.stack import Stack
-from gemma4_ft.train.media.towers import Towers, recomputing_forwards
+from gemma4_ft.train.media.forwards import tower_forwards
+from gemma4_ft.train.media.towers import Towers
 from gemma4_ft.train.plan.passes import Pass, StepPlan
 
 
@@ -56,7 +57,7 @@ class Engine:
             undo.callback(setattr, decoder.config, "_attn_implementation", decoder.config._attn_implementation)
             decoder.config._attn_implementation = attention.NAME
             _swap_forward(model, partial(_forward, model, Towers(model, plan), self.recomputed), undo)
-            for module, forward in (*fast_forwards(decoder), *recomputing_forwards(model)):
+            for module, forward in (*fast_forwards(decoder), *tower_forwards(model, plan, undo)):
                 _swap_forward(module, forward, undo)
             yield
 

@@ -2,16 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from gemma4_ft.encode.checkpoint import Checkpoint
 from gemma4_ft.errors import Gemma4Error, UsageError
-from gemma4_ft.train.compute.layers import Forward
 from gemma4_ft.train.media.inputs import Processor, batched
 from gemma4_ft.train.plan.passes import Placement, StepPlan
 
@@ -39,14 +36,6 @@ def tower_adapters(model: Any, kind: str) -> list[nn.Parameter]:
 def require_tower(model: Any, kind: str) -> None:
     if not tower_modules(model, kind):
         raise UsageError(f"The data has {kind} content, and the model was loaded without that tower. Load it whole.")
-
-
-def recomputing_forwards(model: Any) -> Iterator[tuple[nn.Module, Forward]]:
-    """A tower with adapters keeps only each layer's input. It has nine patches for every token of the decoder."""
-    for kind in MODULES:
-        if tower_adapters(model, kind):
-            for layer in tower_layers(model, kind):
-                yield layer, partial(checkpoint, layer.forward, use_reentrant=False)
 
 
 class Towers:
