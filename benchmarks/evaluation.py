@@ -3,8 +3,8 @@
 GEMMA4_FT_TEST_DATA=DIR python -m benchmarks.evaluation [demo] [WORKLOAD...]
 
 `demo` times the whole of `evaluate_run` on the demo's data, with loading, losses and scoring, against a loop that only
-generates. The workloads time generation alone, with a random model of E2B's shape, so each step writes as many tokens as
-the data has, up to a cap. Times are CPU seconds, or wall-clock seconds on a GPU.
+generates. The workloads time generation alone, with a random model of E2B's shape, so each step writes as many tokens
+as the data has, up to a cap. Times are CPU seconds, or wall-clock seconds on a GPU.
 """
 
 import argparse

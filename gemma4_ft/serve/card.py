@@ -34,6 +34,7 @@ def model_card(served: Served, kind: str, name: str, projector: bool, **facts: A
         hub_name=hub_name,
         version=version("gemma4-ft"),
         thinking=served.thinking,
+        unified=projector and served.checkpoint.config["model_type"] == "gemma4_unified",
         recipe=_yaml({"model": hub_name or "BASE_MODEL", **settings, "format": _format(asdict(served.options))}),
         sources=list(_sources(served)),
         losses=[entry["eval_loss"] for entry in history if "eval_loss" in entry],

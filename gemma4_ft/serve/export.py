@@ -128,4 +128,4 @@ def _warnings(served: Served, kind: str, rounding: float) -> Iterator[str]:
             " `gemma4-ft eval` with and without --no-quantize shows the difference."
         )
     if rounding > _NOTABLE_ROUNDING:
-        yield "The update is small beside the precision of the weights. Check the export with `gemma4-ft eval --server`."
+        yield "Rounding has changed much of the update. Check the export with `gemma4-ft eval --server`."

@@ -1,8 +1,8 @@
 """Generate for many prompts at once.
 
-The steps of a dataset repeat each other's declarations and history. So prompts are read in sorted order, each from where
-it leaves the one before, and only through the layers that make keys and values. Decoding is batched, and a finished
-sequence gives its place to the next.
+The steps of a dataset repeat each other's declarations and history. So prompts are read in sorted order, each from
+where it leaves the one before, and only through the layers that make keys and values. Decoding is batched, and a
+finished sequence gives its place to the next.
 """
 
 from collections import UserDict, deque
@@ -71,7 +71,7 @@ class Generator:
         self, prompts: Sequence[Sequence[int]], limits: Sequence[int], on_token: Callable[[int, int], object]
     ) -> None:
         """Tell `on_token` of each token and the number of its prompt."""
-        waiting = deque(sorted(range(len(prompts)), key=prompts.__getitem__))
+        waiting = deque(sorted(range(len(prompts)), key=lambda number: tuple(prompts[number])))
         rows: list[_Row] = []
         room = free_memory(self.device) // 3
         with self._installed():
