@@ -18,7 +18,7 @@ from benchmarks.sides import rows_per_step, trees_of, with_adapters
 from gemma4_ft import MemoryOptions
 from gemma4_ft.train.compute import decoder, engine
 from gemma4_ft.train.memory import Footprint
-from gemma4_ft.train.plan.passes import plan_step
+from gemma4_ft.train.plan.passes import Scoring, plan_step
 from gemma4_ft.train.setup import make_layout
 
 SHAPE, NAMES = Shape("E2B", 7), ("instruct", "tools")
@@ -26,6 +26,14 @@ SHAPE, NAMES = Shape("E2B", 7), ("instruct", "tools")
 
 def whole_head(hidden: torch.Tensor, weight: torch.Tensor, tokens: torch.Tensor, cap: float) -> torch.Tensor:
     return torch.nn.functional.cross_entropy(((hidden @ weight.T) / cap).tanh().float() * cap, tokens, reduction="none")
+
+
+def every_row(current: Any) -> Any:
+    """The same pass, with every position going through the layers that share keys and values."""
+    if (scoring := current.scoring) is None:
+        return current
+    targets = scoring.targets._replace(node=scoring.rows[scoring.targets.node])
+    return replace(current, scoring=Scoring(np.arange(len(current.ids)), current.attention, targets))
 
 
 def rows() -> Iterator[Sequence[str]]:
@@ -49,31 +57,13 @@ def rows() -> Iterator[Sequence[str]]:
         marks = [clock(), *[(run(trees), clock())[1] for trees in jobs]]
         return [f"{end - start:.1f}" for start, end in pairwise(marks)]
 
-    def every_row(plan: Any) -> Any:
-        """The same plan, with every position passing through the layers that share keys and values."""
-        return replace(
-            plan,
-            passes=[
-                replace(
-                    each,
-                    scoring=each.scoring._replace(
-                        rows=np.arange(len(each.ids)),
-                        attention=each.attention,
-                        targets=each.scoring.targets._replace(node=each.scoring.rows[each.scoring.targets.node]),
-                    ),
-                )
-                if each.scoring
-                else each
-                for each in plan.passes
-            ],
-        )
+    def unskipped(trees: Any) -> None:
+        plan = plan_step(trees, layout)
+        engine.Engine().loss(model, replace(plan, passes=list(map(every_row, plan.passes))), torch.Tensor.backward)
 
     yield "One sequence per step through transformers and PEFT", *seconds(separate)
     with patch.object(engine, "fast_forwards", lambda _: ()):
         with patch.object(decoder, "token_losses", whole_head):
-            unskipped = lambda trees: engine.Engine().loss(
-                model, every_row(plan_step(trees, layout)), torch.Tensor.backward
-            )
             yield "Prefix tree, blocked attention, head on scored positions", *seconds(unskipped)
             yield "Skip the layers that share keys and values", *seconds(tree())
         yield "Tiled head", *seconds(tree())

@@ -30,5 +30,6 @@ def write_chart(target: Path, ratios: dict[str, dict[str, float]]) -> None:
     for row, name in enumerate(workloads):
         parts.append(f'<text x="{_LEFT - 8}" y="{34 + band * (row + 0.5)}" text-anchor="end">{name}</text>')
     parts.append(f'<text x="{_LEFT}" y="{bottom + 36}">Times as fast as TRL</text>')
-    opening = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {bottom + 44}" font-family="sans-serif" font-size="12">'
+    font = 'font-family="sans-serif" font-size="12"'
+    opening = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {bottom + 44}" {font}>'
     target.write_text("\n".join([opening, *parts, "</svg>\n"]), "utf-8")

@@ -1,4 +1,4 @@
-"""Conversion beside `apply_chat_template` and `renderers`, on two cores, and every data command on small and large files.
+"""Conversion beside its peers and on two cores, and every data command on small and large files.
 
 python -m benchmarks.convert [peers] [cores] [commands]
 """

@@ -42,7 +42,10 @@ def optimizer_step(model: Any, engine: Engine, footprint: Footprint, plan: Memor
     state = [torch.zeros_like(weight) for weight in weights * 2]
     for weight in weights:
         weight.grad = torch.zeros_like(weight)
-    planned = plan_step([worst_case(longest, footprint.config.vocab_size)], make_layout(footprint, plan))
+    whole, rest = divmod(max(plan.budget, longest), longest)
+    lengths = [longest] * whole + [rest] * (rest > 1)
+    trees = [worst_case(length, footprint.config.vocab_size, seed) for seed, length in enumerate(lengths)]
+    planned = plan_step(trees, make_layout(footprint, plan))
     engine.loss(model, planned, lambda part: (part / planned.weight).backward())
     model.zero_grad()
     del state

@@ -115,7 +115,7 @@ class Checker:
             raise UsageError(
                 "The data is already tokenised. Add --model, so that its tokenizer can say what the ids are."
             )
-        vocabulary = tokenizer.library.get_vocab_size()
+        vocabulary = tokenizer.size
         return Auditor(tokenizer.control_ids, tokenizer.ids, vocabulary, self.job.options, self.job.empty_thought)
 
 

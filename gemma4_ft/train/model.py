@@ -59,7 +59,7 @@ def load_model(checkpoint: Checkpoint, dtype: torch.dtype, media: frozenset[str]
             f"{checkpoint.name} lacks {len(wrong)} tensors or has them in another shape, such as {wrong[0]}."
             " They would be random. Use a whole checkpoint in the published layout."
         )
-    if len(model.lm_head.weight) <= max(checkpoint.tokenizer.library.get_added_tokens_decoder()):
+    if len(model.lm_head.weight) < checkpoint.tokenizer.size:
         raise Gemma4Error(f"{checkpoint.name} has added tokens without embeddings. Use the published tokenizer.")
     model.name_or_path = model.config.name_or_path = checkpoint.name
     return model.requires_grad_(False)

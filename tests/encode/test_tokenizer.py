@@ -26,7 +26,7 @@ def test_the_ids_of_other_implementations_match(shared, hub):
     assert [tokenizer.ids(vector["text"]) for vector in vectors] == [vector["ids"] for vector in vectors]
 
 
-def test_cached_pieces_give_the_ids_of_whole_texts(path):
+def test_random_text_gives_the_ids_of_the_reference_library(path):
     library, tokenizer, rng = tokenizers.Tokenizer.from_file(str(path)), load(path), random.Random(0)
     pieces = [
         *WORDS,
@@ -84,3 +84,13 @@ def test_tokens_that_a_user_added_are_honoured_or_refused(tmp_path):
     library.save(str(tmp_path / "mixed.json"))
     with pytest.raises(Gemma4Error, match="published tokenizer"):
         Tokenizer(tmp_path / "mixed.json")
+
+
+def test_random_vocabulary_entries_and_characters_give_the_same_ids_across_renewals(path, monkeypatch):
+    monkeypatch.setattr("gemma4_ft.encode.tokenizer._RENEWED_AFTER", 100_000)
+    library, tokenizer, rng = tokenizers.Tokenizer.from_file(str(path)), load(path), random.Random(1)
+    library.encode_special_tokens = True
+    entries = sorted(entry.replace("▁", " ") for entry in library.get_vocab())
+    for _ in range(5000):
+        text = "".join(rng.choice([*rng.choices(entries, k=4), chr(rng.randrange(0xD800))]) for _ in range(8))
+        assert tokenizer.ids(text) == library.encode(text, add_special_tokens=False).ids
