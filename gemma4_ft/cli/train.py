@@ -5,12 +5,12 @@ import click
 
 from gemma4_ft.errors import Gemma4Error
 from gemma4_ft.report.findings import printable
-from gemma4_ft.train.recipe import Recipe, bundled_names, load_recipe
+from gemma4_ft.train.recipe import bundled_names, load_recipe, recipe_schema
 
 
 def _print_schema(context: click.Context, _: click.Parameter, wanted: bool) -> None:
     if wanted:
-        click.echo(json.dumps(Recipe.model_json_schema(), indent=2))
+        click.echo(json.dumps(recipe_schema(), indent=2))
         context.exit()
 
 

@@ -61,11 +61,11 @@ REPLACED = {
 }
 """Fields whose job is done another way. A recipe refuses them; a script's `SFTConfig` may keep them."""
 
+WARMUP_SHARE = 0.03
 RECIPE_DEFAULTS = {
     "learning_rate": 2e-4,
     "num_train_epochs": 1,
     "lr_scheduler_type": "cosine",
-    "warmup_steps": 0.03,
     "max_grad_norm": 1.0,
     "logging_steps": 1,
     "eval_steps": 0.25,
@@ -103,6 +103,8 @@ def for_tree_training(args: SFTConfig) -> SFTConfig:
     for name, reason in UNSUPPORTED.items():
         if getattr(args, name, None) and getattr(args, name) != defaults[name]:
             raise UsageError(f"SFTConfig.{name} is refused: {reason}.")
+    for name in (args.model_init_kwargs or {}).keys() - {"dtype", "torch_dtype", "attn_implementation", "device_map"}:
+        raise UsageError(f"model_init_kwargs.{name} would be ignored. Load the model yourself, and pass it in.")
     args = copy(args)
     vars(args).update(
         packing=False,

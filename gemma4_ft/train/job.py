@@ -19,7 +19,7 @@ from gemma4_ft.files import atomic
 from gemma4_ft.report.curves import write_curves
 from gemma4_ft.report.findings import print_summary, printable
 from gemma4_ft.train.adapters import load_adapter_weights, save_adapter
-from gemma4_ft.train.arguments import RECIPE_DEFAULTS, check_recipe_fields
+from gemma4_ft.train.arguments import RECIPE_DEFAULTS, WARMUP_SHARE, check_recipe_fields
 from gemma4_ft.train.callbacks import MetricsFile, Progress, SaveOnSignal
 from gemma4_ft.train.checkpoints import saving
 from gemma4_ft.train.model import load_model
@@ -55,7 +55,8 @@ def train_recipe(recipe: Recipe | str | Path, overrides: Sequence[str] = (), ove
         elif checkpoint:
             say(f"Continuing from {checkpoint}.", file=sys.stderr)
         try:
-            model = _model(overview, args, run.adapter if finished else start_folder(recipe))
+            if recipe.show_sample or not finished:
+                model = _model(overview, args, run.adapter if finished else start_folder(recipe))
             if not finished:
                 _train(model, overview, args, run, checkpoint)
         except torch.OutOfMemoryError as error:
@@ -128,6 +129,8 @@ def _model(overview: Overview, args: SFTConfig, adapter: Path | None) -> Any:
 
 def _train(model: Any, overview: Overview, args: SFTConfig, run: Run, checkpoint: Path | None) -> None:
     recipe, signals = overview.recipe, SaveOnSignal()
+    if "warmup_steps" not in recipe.trainer:  # rounded down: warm-up starts at 0, which a short run cannot spare
+        args.warmup_steps = int(WARMUP_SHARE * overview.optimizer_steps)
     args.eval_on_start = bool(overview.held_out) and checkpoint is None
     trainer = Gemma4Trainer(
         model,

@@ -33,10 +33,13 @@ class DataSource(_Section):
     map: dict[str, str] = {}
     """The column that holds each part of a conversation."""
 
-    @field_validator("where", mode="before")
+    @field_validator("where", mode="before", json_schema_input_type=str | list[str])
     @classmethod
     def _one_condition(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
+
+
+_WrittenData = str | DataSource | list[str | DataSource] | float | None
 
 
 class Lora(_Section):
@@ -92,7 +95,7 @@ class Recipe(_Section):
     trainer: dict[str, Any] = {}
     """Fields of trl.SFTConfig."""
 
-    @field_validator("data", "eval_data", mode="before", json_schema_input_type=Any)
+    @field_validator("data", "eval_data", mode="before", json_schema_input_type=_WrittenData)
     @classmethod
     def _paths_as_sources(cls, value: Any) -> Any:
         if value is None or isinstance(value, int | float):
@@ -126,6 +129,11 @@ _Loader.add_implicit_resolver("tag:yaml.org,2002:bool", re.compile("(?i:true|fal
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
 )
+
+
+def recipe_schema() -> dict[str, Any]:
+    """JSON Schema for editors. No key is required, since a preset or the command line may give it."""
+    return {key: value for key, value in Recipe.model_json_schema().items() if key != "required"}
 
 
 def bundled_names(folder: str = "recipes") -> list[str]:

@@ -43,10 +43,6 @@ from gemma4_ft.train.placement import place
 from gemma4_ft.train.setup import capacity, make_engine, make_layout
 
 
-class NonFiniteGradients(Gemma4Error):
-    pass
-
-
 class Gemma4Trainer(SFTTrainer):
     """Train a LoRA adapter on every step of each conversation, in the context that a server gives it.
 
@@ -75,9 +71,8 @@ class Gemma4Trainer(SFTTrainer):
             if settings.pop(name, None) is not None:
                 raise UsageError(f"Gemma4Trainer takes no {name}: it renders, batches and scores the data itself.")
         args = args or SFTConfig("runs/gemma4-ft", learning_rate=2e-4, bf16=False)
-        self.batch_size = batch_size or args.per_device_train_batch_size * args.gradient_accumulation_steps * (
-            args.world_size
-        )
+        per_process = args.per_device_train_batch_size * args.gradient_accumulation_steps
+        self.batch_size = batch_size or per_process * args.world_size
         args = for_tree_training(args)
         self._format, self._scratch = format or FormatOptions(), TemporaryDirectory()
         self._reading, named = reading or ReadOptions(), None
@@ -166,7 +161,7 @@ class Gemma4Trainer(SFTTrainer):
         if self.sharded:
             _average(gradients)
         if not torch.nn.utils.get_total_norm(gradients).isfinite():
-            raise NonFiniteGradients(
+            raise Gemma4Error(
                 f"The gradients of optimizer step {self.state.global_step + 1} are not finite, so it was not applied."
                 " Checkpoints are untouched. Lower the learning rate, or train in fp32."
             )
@@ -210,8 +205,8 @@ class Gemma4Trainer(SFTTrainer):
         run, name = Path(self.args.output_dir), f"checkpoint-{self.state.global_step}"
         staged = run / STAGING / name
         with ExitStack() as undo, saving(staged):
-            undo.callback(setattr, self.args, "output_dir", self.args.output_dir)
-            self.args.output_dir = str(staged.parent)
+            undo.callback(vars(self.args).update, output_dir=self.args.output_dir, push_to_hub=self.args.push_to_hub)
+            self.args.output_dir, self.args.push_to_hub = str(staged.parent), False
             staged.mkdir(parents=True, exist_ok=True)
             super(SFTTrainer, self)._save_checkpoint(model, trial)
         self.accelerator.wait_for_everyone()
@@ -221,6 +216,8 @@ class Gemma4Trainer(SFTTrainer):
             self.state.save_to_json(str(staged / "trainer_state.json"))
             publish(staged, run, self.args.save_total_limit, self.state.best_model_checkpoint)
         self.accelerator.wait_for_everyone()
+        if self.args.push_to_hub:
+            self._push_from_checkpoint(str(run / name))
 
     def _send_telemetry(self) -> None:
         """Nothing is sent anywhere."""

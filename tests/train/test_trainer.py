@@ -142,6 +142,13 @@ def test_the_best_checkpoint_is_kept_and_loaded(tmp_path):
     assert trainer.evaluate()["eval_loss"] == pytest.approx(trainer.state.best_metric)
 
 
+def test_a_checkpoint_is_pushed_from_its_final_place(tmp_path):
+    trainer, pushed = Gemma4Trainer("tiny", config(tmp_path), train_dataset=CHATS), []
+    trainer.args.push_to_hub, trainer._push_from_checkpoint = True, pushed.append
+    trainer.train()
+    assert pushed == [str(tmp_path / "checkpoint-2")]
+
+
 def test_pitfall_40_non_finite_gradients_stop_the_run_before_they_are_applied(tmp_path):
     trainer = Gemma4Trainer("tiny", config(tmp_path), train_dataset=CHATS, memory=MemoryOptions(token_budget=64))
     weight = next(weight for name, weight in trainer.model.named_parameters() if "lora_B" in name)
