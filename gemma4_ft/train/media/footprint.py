@@ -57,4 +57,4 @@ class MediaFootprint(Footprint):
         if not tower_adapters(model, kind):
             return 0, max(CALL_TOKENS, longest) * max(opening, layer)
         # Adapters cast their input to fp32, and the layer that is recomputed keeps all of it.
-        return opening + (layers * size + 16) * hidden, max(CALL_TOKENS, longest) * 6 * layer
+        return opening + (layers * size + 16) * hidden, max(CALL_TOKENS, longest) * 3 * layer

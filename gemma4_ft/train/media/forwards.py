@@ -37,7 +37,7 @@ def tower_forwards(model: Any, plan: StepPlan, undo: ExitStack) -> Iterator[tupl
                 config._attn_implementation = _ATTENTION
 
 
-def _clipped(linear: nn.Module, bounds: list[float], x: Tensor) -> Tensor:
+def _clipped(linear: Any, bounds: list[float], x: Tensor) -> Tensor:
     """A CPU clamps to numbers several times as fast as to tensors."""
     return linear(x.clamp(*bounds[:2])).clamp_(*bounds[2:])
 

@@ -1,0 +1,226 @@
+"""Training on images and on speech, beside TRL and plain transformers.
+
+GEMMA4_FT_TEST_DATA=DIR python -m benchmarks.media
+
+The model is E2B at its published widths with random weights. Its decoder, vocabulary and towers are cut in the same
+proportion, the towers rounded up. No picture or sound occurs twice, so there is none to share. The baselines get one
+sequence for each conversation, already decoded and processed, and recompute nothing. Our time includes the decoding.
+"""
+
+import argparse
+import json
+import math
+import random
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import soundfile
+import torch
+from datasets import Dataset
+from PIL import Image
+from transformers import AutoConfig, AutoProcessor, PrinterCallback, TrainerCallback
+from trl import SFTTrainer
+
+from benchmarks import common
+from benchmarks.common import device, machine, published, scratch, table, test_data, workload
+from benchmarks.shapes import Shape, random_model
+from benchmarks.sides import arguments, restored, with_adapters
+from gemma4_ft import FormatOptions, Gemma4Trainer, ReadOptions, read_conversations
+from gemma4_ft.encode import store
+from gemma4_ft.encode.tree import MASKED, Tree, build_tree
+from gemma4_ft.findings import Notes
+from gemma4_ft.format.clean import clean_record
+from gemma4_ft.pipeline.job import Job
+from gemma4_ft.train.batching import plan_loader
+from gemma4_ft.train.data import Trees
+
+Batch = dict[str, torch.Tensor]
+Result = tuple[float, float]
+"""Seconds for an optimizer step after the first, which warms up, and the loss of the first."""
+
+
+def clock() -> float:
+    """With OMP_NUM_THREADS=1 it counts the CPU time of all threads, which other work on the machine hardly moves."""
+    return time.process_time() if device().type == "cpu" and torch.get_num_threads() == 1 else common.clock()
+
+
+def image_rows(count: int) -> list[Any]:
+    """Public conversations about one picture, of one turn or several. Each gets its own crop of the picture."""
+    corpus = test_data() / "corpus" / "multimodal"
+    rows = [clean_record(each) for each in read_conversations(corpus / "xtuner_single_image.jsonl")]
+    random.Random(0).shuffle(rows)
+    rows = [json.loads(json.dumps(rows[number % len(rows)])) for number in range(count)]
+    for number, row in enumerate(rows):
+        part = next(part for part in row["messages"][0]["content"] if part["type"] == "image")
+        picture, part["image"] = Image.open(corpus / part["image"]), str(scratch() / f"{number}.jpg")
+        picture.crop((number, number, *picture.size)).save(part["image"])
+    return rows
+
+
+def speech_rows(count: int) -> list[Any]:
+    """Clips of 3 to 15 seconds, cut from a looped recording, with 2.5 words of text for each second."""
+    samples, rate = soundfile.read(test_data() / "corpus" / "multimodal" / "mllm_demo_data" / "3.flac")
+    words = " ".join(row["messages"][-1]["content"] for row in workload("instruct")[:200]).split()
+    draw, rows = random.Random(0), []
+    for number in range(count):
+        seconds, start, path = draw.uniform(3, 15), draw.randrange(len(words) - 40), scratch() / f"{number}.flac"
+        soundfile.write(path, np.resize(np.roll(samples, 997 * number), int(seconds * rate)), rate)
+        rows.append({"audio": str(path), "text": " ".join(words[start : start + round(2.5 * seconds)])})
+    return rows
+
+
+def cut_model(shape: Shape) -> Any:
+    whole, config = AutoConfig.from_pretrained(published("E2B")), shape.config()
+    share = config.text_config.num_hidden_layers / whole.text_config.num_hidden_layers
+    for name in ("vision_config", "audio_config"):
+        setattr(config, name, tower := getattr(whole, name))
+        tower.num_hidden_layers = math.ceil(tower.num_hidden_layers * share)
+    for name in ("image_token_id", "audio_token_id", "video_token_id"):
+        setattr(config, name, getattr(whole, name) % shape.vocabulary)
+    model = random_model(config, torch.bfloat16, device())
+    for module in model.model.audio_tower.modules():  # `random_model` leaves their vectors unset
+        if isinstance(module, torch.nn.LayerNorm):
+            module.reset_parameters()
+    model.model.audio_tower.output_proj.bias.zero_()
+    return model
+
+
+def collate(processor: Any, pairs: Sequence[tuple[Any, Tree]], vocabulary: int) -> Batch:
+    """The processor's own batch. The labels are those of our trees, so both sides train the same tokens."""
+    texts = [processor.apply_chat_template(row["messages"], tokenize=False).removesuffix("\n") for row, _ in pairs]
+    items = [[item for _, item in tree.media] for _, tree in pairs]
+    if items[0][0].kind == "image":
+        media = {"images": [[Image.open(item.source) for item in row] for row in items]}
+    else:
+        media = {"audio": [soundfile.read(item.source, dtype="float32")[0] for row in items for item in row]}
+    batch = dict(processor(text=texts, **media, padding=True, padding_side="right", return_tensors="pt"))
+    batch["input_ids"] %= vocabulary
+    batch["labels"] = torch.full_like(batch["input_ids"], MASKED)
+    for row, (_, tree) in enumerate(pairs):
+        ((ids, labels),) = tree.rows()
+        assert batch["input_ids"][row, : len(ids)].tolist() == ids.tolist()
+        batch["labels"][row, : len(ids)] = torch.tensor(labels)
+    return {name: tensor.to(device()) for name, tensor in batch.items()}
+
+
+def time_trainer(trainer: Any) -> Result:
+    marks = []
+
+    class Stopwatch(TrainerCallback):
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            marks.append(clock())
+
+    trainer.add_callback(Stopwatch())
+    trainer.remove_callback(PrinterCallback)
+    trainer.train()
+    return fmean(np.diff(marks)), trainer.state.log_history[0]["loss"]
+
+
+def time_ours(model: Any, processor: Any, trees: Sequence[Tree], size: int, name: str) -> Result:
+    batches = np.arange(len(trees)).reshape(-1, size).tolist()
+
+    class InOrder(Gemma4Trainer):
+        def get_train_dataloader(self) -> Any:
+            return plan_loader(self.train_dataset, batches, self.layout, self._processor)
+
+    writer = store.TableWriter(folder := scratch() / name, "tree")
+    for number, tree in enumerate(trees):
+        writer.write(store.tree_rows(number, tree))
+    writer.close()
+    data = [Trees(name, Dataset.from_file(str(folder / store.TREE_FILE)), 1.0, {}, "")]
+    with restored(model):
+        return time_trainer(InOrder(model, arguments(len(batches)), train_dataset=data, processing_class=processor))
+
+
+def time_trl(model: Any, processor: Any, steps: Sequence[list[Batch]]) -> Result:
+    """TRL has no collator for audio, so it is handed finished batches of both kinds."""
+
+    class InOrder(SFTTrainer):
+        def get_batch_samples(self, _: Any, __: int, device: Any) -> Any:
+            batches = [dict(batch) for batch in steps[self.state.global_step]]
+            return batches, self._get_num_items_in_batch(batches, device)
+
+        def _send_telemetry(self) -> None:
+            pass
+
+    settings = {"bf16": True, "max_length": None, "gradient_checkpointing": False, "per_device_train_batch_size": 1}
+    settings |= {"gradient_accumulation_steps": len(steps[0]), "dataset_kwargs": {"skip_prepare_dataset": True}}
+    data = Dataset.from_list([{"input_ids": [0], "labels": [0]}] * len(steps[0]))
+    with restored(model):
+        args = arguments(len(steps), **settings)
+        return time_trainer(InOrder(model, args, train_dataset=data, processing_class=processor))
+
+
+def time_plain(model: Any, steps: Sequence[list[Batch]]) -> Result:
+    """A bare loop, which runs the head only where some row of the batch has a label."""
+    marks, losses = [], []
+    with restored(model):
+        optimizer = torch.optim.AdamW([w for w in model.train().parameters() if w.requires_grad], 1e-5, fused=True)
+        for batches in steps:
+            total = sum(int((batch["labels"] != MASKED).sum()) for batch in batches)
+            losses.append(0.0)
+            for batch in map(dict, batches):
+                labels = batch.pop("labels")[:, 1:]
+                scored = (labels != MASKED).any(0).nonzero()[:, 0]
+                with torch.autocast(device().type, torch.bfloat16):
+                    logits = model(**batch, logits_to_keep=scored, use_cache=False).logits.float()
+                loss = torch.nn.functional.cross_entropy(
+                    logits.flatten(0, 1), labels[:, scored].flatten(), reduction="sum"
+                )
+                (loss / total).backward()
+                losses[-1] += loss.item() / total
+            optimizer.step()
+            optimizer.zero_grad()
+            marks.append(clock())
+    return fmean(np.diff(marks)), losses[0]
+
+
+def measure(model: Any, shape: Shape, name: str, size: int, steps: int, batch_sizes: list[int]) -> Iterator[list[str]]:
+    processor = AutoProcessor.from_pretrained(published("E2B"))
+    options = FormatOptions(transcribe="English" if name == "speech" else None)
+    job, pairs = Job(published("E2B"), options, ReadOptions(media_root=scratch())), []
+    for row in (speech_rows if name == "speech" else image_rows)(size * steps):
+        job.render(prepared := job.check(row, Notes()), Notes())
+        tree = build_tree(prepared.steps)
+        pairs.append((clean_record(prepared.conversation), replace(tree, ids=tree.ids % shape.vocabulary)))
+
+    ours, loss = time_ours(model, processor, [tree for _, tree in pairs], size, name)
+    yield [name, "gemma4-ft", f"{ours:.2f}", "", f"{loss:.3f}"]
+    grouped = [sorted(pairs[at : at + size], key=lambda pair: len(pair[1].ids)) for at in range(0, len(pairs), size)]
+    for rows in batch_sizes:
+        batches = [
+            [collate(processor, s[at : at + rows], shape.vocabulary) for at in range(0, size, rows)] for s in grouped
+        ]
+        for side in ("TRL", "transformers"):
+            seconds, loss = time_trl(model, processor, batches) if side == "TRL" else time_plain(model, batches)
+            yield [name, f"{side}, batches of {rows}", f"{seconds:.2f}", f"{seconds / ours:.2f}", f"{loss:.3f}"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("workloads", nargs="*", default=["image", "speech"])
+    parser.add_argument("--layers", type=int, default=7, help="of the decoder's 35")
+    parser.add_argument("--conversations", type=int, default=4, help="in an optimizer step")
+    parser.add_argument("--steps", type=int, default=3, help="optimizer steps, of which the first is not timed")
+    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 2], help="that the baselines try")
+    options = parser.parse_args()
+    model = with_adapters(cut_model(shape := Shape("E2B", options.layers)))
+    vision, audio = model.config.vision_config.num_hidden_layers, model.config.audio_config.num_hidden_layers
+    print(f"{machine()}\n{shape}; {vision} of 16 vision layers, {audio} of 12 audio layers; bf16, LoRA of rank 16")
+    table(
+        f"{options.conversations} conversations in an optimizer step",
+        ["Workload", "Trainer", "Seconds a step", "Our speed-up", "First loss"],
+        (
+            row
+            for name in options.workloads
+            for row in measure(model, shape, name, options.conversations, options.steps, options.batch_sizes)
+        ),
+    )
+
+
+if __name__ == "__main__":
+    main()
