@@ -1,3 +1,4 @@
+SHELL := bash
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
@@ -30,8 +31,8 @@ format: $(READY)
 # What leans on transformers' insides, on the oldest release that is supported. It is laid over .venv, not into it.
 test-oldest: $(READY)
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target build/oldest transformers==5.17.0 huggingface-hub==1.33.0 httpx httpcore certifi
-	PYTHONPATH=$(CURDIR)/build/oldest $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -k 'not compiled' \
-		tests/train/test_gradients.py tests/train/test_model.py tests/train/test_trainer.py
+	PYTHONPATH=$(CURDIR)/build/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest --quiet -p xdist.plugin \
+		--numprocesses 2 --dist loadfile -k 'not compiled' tests/train/test_{gradients,model,trainer}.py
 
 test-servers: $(READY)
 	scripts/check-servers --quiet

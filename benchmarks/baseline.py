@@ -75,7 +75,7 @@ class Baseline:
 
     def _recomputation(self, at_once: int) -> list[int]:
         """The least recomputation first."""
-        need, room = at_once * self._bytes_per_token, 0.9 * psutil.virtual_memory().available
+        need, room = at_once * self._bytes_per_token, 0.8 * psutil.virtual_memory().available
         return [*([0] if need < room else []), *([2] if _PARTIAL and need / 2 < room else []), 1]
 
 

@@ -5,7 +5,7 @@ Encoding is gigatoken's, which gives the ids of `tokenizers` several times as fa
 
 import re
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
@@ -78,7 +78,8 @@ class Tokenizer:
         return tokenizers.Tokenizer.from_file(str(self.path))
 
     def _renew(self) -> None:
-        self._encode, self._encoded = gigatoken.Tokenizer.from_json(self._definition).backend.encode, 0
+        self._encode: Callable[[str], Any] = gigatoken.Tokenizer.from_json(self._definition).encode
+        self._encoded = 0
 
     def _check(self, vocabulary: dict[str, int], entries: str) -> None:
         for spelling in SPELLINGS.values():

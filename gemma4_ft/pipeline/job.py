@@ -24,6 +24,9 @@ OVERLONG = Code("overlong-step", "error", "Raise --max-length, shorten the recor
 OVERLONG_DROPPED = Code("overlong-dropped", "warning", "Raise --max-length to keep such steps.")
 NOTHING_TO_TRAIN = Code("nothing-to-train", "warning", "Check its weights and --train-on, or remove the record.")
 
+THINKING = "conversations with thinking on"
+"""The name of a count, by which a run remembers whether it thinks."""
+
 _FIRST_COMPARED, _THEN_EVERY = 8, 2048
 
 
@@ -119,10 +122,10 @@ class Job:
 
     def _count(self, prepared: Prepared, steps: int, notes: Notes) -> None:
         notes.counts["steps"] += steps
-        if prepared.style.thinking and (
-            bare := sum(step.trained and not step.thought for step in prepared.conversation.steps)
-        ):
-            notes.counts["empty channels added to thinking steps"] += bare
+        if prepared.style.thinking:
+            notes.counts[THINKING] += 1
+            if bare := sum(step.trained and not step.thought for step in prepared.conversation.steps):
+                notes.counts["empty channels added to thinking steps"] += bare
 
     def compare_sample(self, number: int, prepared: Prepared) -> None:
         """Compare the first records with the template, and later ones now and then."""

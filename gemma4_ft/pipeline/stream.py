@@ -19,6 +19,7 @@ Work = Callable[[int, Record, Notes], T | None]
 """Takes a record's number (from 0, in input order), the record, and the notes to add to."""
 
 _CHUNK_BYTES, _CHUNK_RECORDS = 1 << 20, 1000
+_CHUNK_DECODED = 128  # their size is not known, and they may hold pictures
 _SECONDS_ALONE, _MOST_WORKERS = 0.2, 16
 
 
@@ -72,7 +73,7 @@ def _chunks(records: Iterable[Record]) -> Iterator[_Chunk]:
     for record in records:
         chunk.append(record)
         size += len(record.raw) if isinstance(record.raw, bytes) else 0
-        if size >= _CHUNK_BYTES or len(chunk) >= _CHUNK_RECORDS:
+        if size >= _CHUNK_BYTES or len(chunk) >= (_CHUNK_RECORDS if size else _CHUNK_DECODED):
             yield size, first, chunk
             chunk, first, size = [], first + len(chunk), 0
     if chunk:

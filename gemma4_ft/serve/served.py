@@ -10,6 +10,7 @@ from gemma4_ft.errors import Gemma4Error
 from gemma4_ft.format.options import FormatOptions
 from gemma4_ft.format.render import Style
 from gemma4_ft.format.template import current_template
+from gemma4_ft.pipeline.job import THINKING
 from gemma4_ft.train.run import Run
 
 # A request that has the text already, as those of `eval --server` do, does not get it twice.
@@ -44,7 +45,7 @@ class Served:
         if not self.run.finished:
             raise Gemma4Error(f"{self.run.folder} has no adapter yet. Run its `gemma4-ft train` command to finish it.")
         self.checkpoint = Checkpoint(model or self.recipe.model)
-        self.thinking = self._trained_to_think() if thinking is None else thinking
+        self.thinking = any(THINKING in source["counts"] for source in self.sources) if thinking is None else thinking
 
     @property
     def options(self) -> FormatOptions:
@@ -72,14 +73,6 @@ class Served:
         if system := (options.system or "").strip():
             opening.append(_SYSTEM.replace("TEXT", json.dumps(system, ensure_ascii=False)))
         return "".join([*opening, template])
-
-    def _trained_to_think(self) -> bool:
-        return any(
-            source["format"]["thinking"] == "on"
-            or "thought" in source["trained_tokens"]
-            or "empty channels added to thinking steps" in source["counts"]
-            for source in self.sources
-        )
 
 
 def serving_style(style: Style) -> Style:

@@ -84,7 +84,7 @@ def check_recipe_fields(settings: dict[str, Any]) -> None:
             hint = nearest(name, known.keys() - UNSUPPORTED.keys() - REPLACED.keys())
             raise UsageError(f"The recipe key trainer.{name} is unknown. {hint}")
         try:
-            TypeAdapter(known[name]).validate_python(value, strict=True)
+            TypeAdapter[Any](known[name]).validate_python(value, strict=True)
         except ValidationError as error:
             raise UsageError(
                 f"The recipe key trainer.{name} cannot be {value!r}. {error.errors()[0]['msg']}."

@@ -20,7 +20,7 @@ GIB = 1 << 30
 SMALLEST_BUDGET = 256
 _NF4_BYTES = 0.5 + 1 / 64 + 4 / (64 * 256)  # the value, its block's 8-bit scale, and the scales' scale
 _ADAPTER_BYTES = 16  # value, gradient and two moments, in fp32
-_AMPLE_BUDGET = {"cpu": 2048, "cuda": 8192}
+_AMPLE_BUDGET = {"cpu": 1024, "cuda": 8192}  # a CPU gains nothing from more, and pays for touching new memory
 _PASS_COST = {"cpu": 64, "cuda": 1024}  # in tokens
 
 

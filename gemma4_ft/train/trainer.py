@@ -205,7 +205,8 @@ class Gemma4Trainer(SFTTrainer):
         run, name = Path(self.args.output_dir), f"checkpoint-{self.state.global_step}"
         staged = run / STAGING / name
         with ExitStack() as undo, saving(staged):
-            undo.callback(vars(self.args).update, output_dir=self.args.output_dir, push_to_hub=self.args.push_to_hub)
+            for key in ("output_dir", "push_to_hub"):
+                undo.callback(setattr, self.args, key, getattr(self.args, key))
             self.args.output_dir, self.args.push_to_hub = str(staged.parent), False
             staged.mkdir(parents=True, exist_ok=True)
             super(SFTTrainer, self)._save_checkpoint(model, trial)

@@ -5,6 +5,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
+from gemma4_ft.pipeline.job import THINKING
 from gemma4_ft.train.adapters import add_adapters, save_adapter
 from gemma4_ft.train.compute.weights import bitsandbytes
 from gemma4_ft.train.job import train_recipe
@@ -52,7 +53,8 @@ def random_run(tmp_path):
         model = get_peft_model(plain, config) if anywhere else add_adapters(plain, config, experts)
         run = Run(tmp_path / "run")
         settings = make_recipe({"model": str(base), "data": "data.jsonl", "output": str(run.folder), **(recipe or {})})
-        source = {"name": settings.data[0].path, "fingerprint": "f00d", "weight": 1, "conversations": 5, "counts": {}}
+        source = {"name": settings.data[0].path, "fingerprint": "f00d", "weight": 1, "conversations": 5}
+        source["counts"] = {THINKING: 5} if settings.format.thinking == "on" else {}
         source |= {"trained_tokens": {"answer": 9}, "format": asdict(settings.format)}
         run.begin(settings, {"data": [source], "eval_data": []}, overwrite=True)
         run.metrics.write_text(json.dumps({"step": 1, "loss": 1.0}) + "\n")

@@ -6,7 +6,7 @@ import pytest
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
-from gemma4_ft import Call, Conversation, Model, Result, System, User
+from gemma4_ft import Call, Conversation, Model, Result, System, User, train_recipe
 from gemma4_ft.findings import Notes
 from gemma4_ft.format.adjust import adjust
 from gemma4_ft.format.clean import clean_record
@@ -138,3 +138,10 @@ def test_a_folder_that_is_no_finished_run_is_explained(command, cli, learnt, tmp
     assert "is not a run" in cli(*command, tmp_path).stderr
     shutil.copy(learnt.folder / "run.json", tmp_path)
     assert "no adapter yet" in cli(*command, tmp_path).stderr
+
+
+def test_a_run_thinks_if_its_data_does_though_no_thought_is_trained(tmp_path):
+    data = tmp_path / "data.jsonl"
+    data.write_text(json.dumps({"prompt": "Is 91 prime?", "completion": "<think>7 times 13.</think>No."}))
+    overrides = [f"data={data}", f"output={tmp_path / 'run'}", "model=tiny", "eval_data=null", "format.train_on=answer"]
+    assert Served(train_recipe("chat", overrides)).thinking

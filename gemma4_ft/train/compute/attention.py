@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from gemma4_ft.train.compute.stack import Stack
@@ -13,6 +14,8 @@ from gemma4_ft.train.plan.blocks import BLOCK, AttentionPlan, Group
 from gemma4_ft.train.plan.passes import Pass
 
 NAME = "gemma4_ft_tree"
+# Not cuDNN, which builds a graph for every new shape.
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,7 +92,8 @@ def attend(inputs: list[Tensor], visible: Tensor, scale: float) -> Tensor:
         output = torch.add(bias, scores, alpha=scale).softmax(-1).flatten(2, 3) @ value
     else:
         visible = visible.expand(-1, -1, -1, folded.shape[3], -1).flatten(2, 3)
-        output = scaled_dot_product_attention(folded.flatten(2, 3), key, value, visible, scale=scale)
+        with sdpa_kernel(_KERNELS):
+            output = scaled_dot_product_attention(folded.flatten(2, 3), key, value, visible, scale=scale)
     return output.unflatten(2, (BLOCK, -1)).transpose(1, 2).flatten(2, 3)
 
 

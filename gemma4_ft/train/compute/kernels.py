@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.nn.functional import gelu
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
-_OPTIONS = {"cpp.dynamic_threads": True}  # or a small first call would leave a kernel on one core for good
+# Or a small first call would leave a kernel on one core for good.
+_OPTIONS: dict[str, Any] = {"cpp.dynamic_threads": True}
 _compiled = False
 
 
