@@ -118,7 +118,7 @@ def repeated(source: Path, megabytes: int) -> Path:
 
 def cores() -> Iterator[Sequence[str]]:
     mixed = write("mixed", [row for name in WORKLOADS for row in workload(name)])
-    for megabytes in (100, 500):
+    for megabytes in (50, 250):
         command = ("convert", repeated(mixed, megabytes), "-m", published("E2B"), "--overwrite")
         (one, _), (two, peak) = (run(*command, "--workers", n, "-o", scratch() / f"cores{n}") for n in (1, 2))
         outputs = [[part.read_bytes() for part in sorted((scratch() / f"cores{n}").glob("*.parquet"))] for n in (1, 2)]

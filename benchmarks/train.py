@@ -97,7 +97,7 @@ def compare(
                 f"{work / ours.seconds / rate:.0%}, {arithmetic.of_rows(theirs, on_gpu) / trl.seconds / rate:.0%}",
                 f"{ours.peak / GIB:.1f}, {trl.peak / GIB:.1f}",
                 f"{ours.start_up:.0f}, {trl.start_up:.0f}",
-                f"{best.settings}; {best.sampled:.0%}",
+                f"{best.settings}; {best.sampled:.1%}",
             )
 
     count = len(next(iter(jobs.values())))
