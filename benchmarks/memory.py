@@ -112,7 +112,7 @@ def against_the_plan(model: Any) -> Iterator[Sequence[str]]:
 def against_trl(model: Any, shape: Shape) -> Iterator[Sequence[str]]:
     checkpoint = published(shape.size)
     tokenizer = AutoTokenizer.from_pretrained(checkpoint)
-    for name in ("instruct", "chat"):
+    for name in ("instruct", "tools"):
         sized = zip(
             rows_per_conversation(records := workload(name)[:8], tokenizer, shape.vocabulary), records, strict=True
         )

@@ -76,7 +76,7 @@ RECIPE_DEFAULTS = {
 
 
 def check_recipe_fields(settings: dict[str, Any]) -> None:
-    known = {field.name: field.type for field in fields(SFTConfig) if field.init}
+    known: dict[str, Any] = {field.name: field.type for field in fields(SFTConfig) if field.init}
     for name, value in settings.items():
         if reason := UNSUPPORTED.get(name) or REPLACED.get(name):
             raise UsageError(f"The recipe key trainer.{name} is refused: {reason}.")
@@ -84,7 +84,7 @@ def check_recipe_fields(settings: dict[str, Any]) -> None:
             hint = nearest(name, known.keys() - UNSUPPORTED.keys() - REPLACED.keys())
             raise UsageError(f"The recipe key trainer.{name} is unknown. {hint}")
         try:
-            TypeAdapter[Any](known[name]).validate_python(value, strict=True)
+            TypeAdapter(known[name]).validate_python(value, strict=True)
         except ValidationError as error:
             raise UsageError(
                 f"The recipe key trainer.{name} cannot be {value!r}. {error.errors()[0]['msg']}."
