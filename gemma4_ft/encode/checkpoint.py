@@ -89,18 +89,18 @@ class Checkpoint:
     def tokenizer(self) -> "Tokenizer":
         from gemma4_ft.encode.tokenizer import Tokenizer
 
-        return Tokenizer(self._file("tokenizer.json"))
+        return Tokenizer(self.file("tokenizer.json"))
 
-    def _file(self, name: str) -> Path:
+    def file(self, name: str) -> Path:
         if not (path := self.folder / name).is_file():
             raise Gemma4Error(f"{self.name} has no {name}. Name a whole Gemma 4 checkpoint, as the Hub publishes it.")
         return path
 
     def _json(self, name: str) -> dict[str, Json]:
         try:
-            return json.loads(self._file(name).read_bytes())
+            return json.loads(self.file(name).read_bytes())
         except ValueError as error:
-            raise Gemma4Error(f"{self._file(name)} is not valid JSON ({error}). Download it again.") from error
+            raise Gemma4Error(f"{self.file(name)} is not valid JSON ({error}). Download it again.") from error
 
     def _locate(self, patterns: list[str]) -> Path:
         if Path(self.name).is_dir():

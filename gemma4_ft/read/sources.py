@@ -111,7 +111,7 @@ def _named(name: str) -> list[Any]:
         files = [match for match in matches if not match.is_dir()]
         data = [file for file in files if is_data_file(file)] or files
         return data or [file for folder in matches for file in _folder(folder)]
-    raise UsageError(f"There is no file or folder {name!r}. {_hint(name, path)}".strip())
+    raise UsageError(f"There is no file or folder {name!r}. {_hint(name, path) or 'Check the path.'}")
 
 
 def _hint(name: str, path: Path) -> str:

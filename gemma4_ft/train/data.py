@@ -215,7 +215,7 @@ def _content(data: Any) -> Json:
 def _cache_key(content: Json, source: Source, checkpoint: Checkpoint, *settings: Any) -> str:
     """Everything that the trees depend on."""
     options = source.options
-    model = _digest(checkpoint.folder / "tokenizer.json"), checkpoint.template(options), checkpoint.context
+    model = checkpoint.template(options), checkpoint.context, _digest(checkpoint.file("tokenizer.json"))
     tools = _digest(Path(options.tools)) if options.tools and Path(options.tools).is_file() else None
     senses = [bool(checkpoint.config.get(tower)) for tower in TOWERS.values()]
     processor = _digest(path) if (path := checkpoint.folder / "processor_config.json").is_file() else None

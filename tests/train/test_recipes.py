@@ -98,6 +98,12 @@ def test_pitfall_58_a_mistake_in_a_recipe_gets_one_line_and_a_way_out(cli, tmp_p
     assert not (tmp_path / "run").exists()
 
 
+def test_a_model_of_another_family_is_named_as_such(cli, tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "gemma3"}')
+    result = cli("train", "chat", f"model={tmp_path}", f"output={tmp_path / 'run'}")
+    assert (result.exit_code, "not Gemma 4" in result.stderr) == (1, True)
+
+
 def test_yaml_is_read_as_people_write_it(tmp_path):
     (tmp_path / "train.jsonl").touch()
     text = "extends: 31b\ndata: train.jsonl\noutput: out\nformat: {thinking: off}\ntrainer: {learning_rate: 5e-5}\n"
