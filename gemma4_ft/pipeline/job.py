@@ -129,11 +129,7 @@ class Job:
 
     def compare_sample(self, number: int, prepared: Prepared) -> None:
         """Compare the first records with the template, and later ones now and then."""
-        if number < _FIRST_COMPARED or number % _THEN_EVERY == 0:
-            self.compare_with_template(prepared)
-
-    def compare_with_template(self, prepared: Prepared) -> None:
-        if self.template is not None:
+        if self.template is not None and (number < _FIRST_COMPARED or number % _THEN_EVERY == 0):
             compare(self.template, prepared.conversation, prepared.style)
 
     def _encode(self, span: Span) -> bytes:

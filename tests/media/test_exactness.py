@@ -16,16 +16,24 @@ from gemma4_ft.encode.checkpoint import Checkpoint
 from gemma4_ft.format.clean import clean_record
 from gemma4_ft.train.adapters import add_adapters, save_adapter
 from gemma4_ft.train.compute.engine import Engine
-from gemma4_ft.train.compute.weights import dense, is_quantized
+from gemma4_ft.train.compute.weights import is_quantized
 from gemma4_ft.train.media.inputs import Processor, batched
 from gemma4_ft.train.media.towers import MODULES, tower_modules
 from gemma4_ft.train.memory import Footprint, MemoryPlan
 from gemma4_ft.train.model import load_model
-from gemma4_ft.train.placement import place, quantizable
+from gemma4_ft.train.placement import place
 from gemma4_ft.train.plan.passes import Layout, plan_step
 from gemma4_ft.train.setup import make_layout
 from tests.support.media import audio, chat, image, media_reference, media_trees, processor_of, served_steps
-from tests.support.models import WINDOW, gradients, load_plain, randomize_adapters, relative_error, shrink
+from tests.support.models import (
+    WINDOW,
+    copy_unpacked,
+    gradients,
+    load_plain,
+    randomize_adapters,
+    relative_error,
+    shrink,
+)
 
 SIZES = ("E2B", "12B", "31B")
 BUDGET = 70
@@ -88,9 +96,7 @@ def case(checkpoint, corpus, tmp_path_factory):
         save_adapter(model, adapter)
         plain = load_plain(folder)
         if quantize:
-            for layers in zip(model.model.model.language_model.layers, plain.model.language_model.layers, strict=True):
-                for (_, packed, name), (_, owner, _) in zip(*map(quantizable, layers), strict=True):
-                    getattr(owner, name).data = dense(getattr(packed, name)).view_as(getattr(owner, name))
+            copy_unpacked(model, plain)
         rows = mixed_batch(corpus, "audio" in kinds)
         steps = list(served_steps(rows, folder, corpus, BUDGET))
         expected = media_reference(PeftModel.from_pretrained(plain, adapter, is_trainable=True), steps)

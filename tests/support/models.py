@@ -8,6 +8,8 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from gemma4_ft.encode.tiny import tiny_folder
 from gemma4_ft.format import control
+from gemma4_ft.train.compute.weights import dense
+from gemma4_ft.train.placement import quantizable
 
 SIZES = ("E2B", "E4B", "12B", "26B-A4B", "31B")
 WINDOW = 24
@@ -76,6 +78,13 @@ def _use_small_tokenizer(config, folder):
 
 def load_plain(folder, **settings):
     return AutoModelForImageTextToText.from_pretrained(folder, **{"dtype": torch.float32, **settings})
+
+
+def copy_unpacked(quantized, plain):
+    """Give the plain model the values that the 4-bit weights of our PEFT model stand for."""
+    for layers in zip(quantized.model.model.language_model.layers, plain.model.language_model.layers, strict=True):
+        for (_, packed, name), (_, owner, _) in zip(*map(quantizable, layers), strict=True):
+            getattr(owner, name).data = dense(getattr(packed, name)).view_as(getattr(owner, name))
 
 
 def randomize_adapters(model, seed=0, size=0.05):

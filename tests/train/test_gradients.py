@@ -10,14 +10,21 @@ from peft import LoraConfig, PeftModel
 from gemma4_ft.encode.checkpoint import Checkpoint
 from gemma4_ft.train.adapters import add_adapters, save_adapter
 from gemma4_ft.train.compute.engine import Engine
-from gemma4_ft.train.compute.weights import dense
 from gemma4_ft.train.memory import Footprint, MemoryPlan
 from gemma4_ft.train.model import load_model
-from gemma4_ft.train.placement import place, quantizable
+from gemma4_ft.train.placement import place
 from gemma4_ft.train.plan.passes import plan_step
 from gemma4_ft.train.setup import make_layout
 from tests.support.conversations import records, trees_of
-from tests.support.models import SIZES, gradients, load_plain, randomize_adapters, reference, relative_error
+from tests.support.models import (
+    SIZES,
+    copy_unpacked,
+    gradients,
+    load_plain,
+    randomize_adapters,
+    reference,
+    relative_error,
+)
 
 
 def ours(model, trees, budget=100_000, carry=True, recomputed=0, ranks=1, compile=False, **changes):
@@ -45,9 +52,7 @@ def pair(checkpoint, tmp_path_factory):
         save_adapter(model, adapter)
         plain = load_plain(folder)
         if quantize:
-            for layers in zip(model.model.model.language_model.layers, plain.model.language_model.layers, strict=True):
-                for (_, packed, name), (_, owner, _) in zip(*map(quantizable, layers), strict=True):
-                    getattr(owner, name).data = dense(getattr(packed, name)).view_as(getattr(owner, name))
+            copy_unpacked(model, plain)
         rows = records(5, seed=3, turns=2)
         trees = trees_of([*rows, rows[0]], folder, **dict(options))
         return model, trees, reference(PeftModel.from_pretrained(plain, adapter, is_trainable=True), trees)
