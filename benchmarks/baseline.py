@@ -1,6 +1,6 @@
 """TRL at its best: the fastest of its settings that fits in memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from inspect import signature
@@ -12,6 +12,8 @@ from transformers import PreTrainedModel
 
 from benchmarks.sides import Row, Timing, time_trl
 
+Batching = tuple[int, bool]
+"""Rows at a time, and whether they are packed."""
 SAMPLE_TOKENS = 700
 _PARTIAL = "every_n_layers" in signature(PreTrainedModel.gradient_checkpointing_enable).parameters
 
@@ -30,9 +32,9 @@ def tokens(rows: Sequence[Row]) -> int:
 
 
 class Baseline:
-    def __init__(self, model: Any, tokenizer: Any, warm_up: Row) -> None:
+    def __init__(self, model: Any, tokenizer: Any, warm_up: Row, patience: float = 0) -> None:
         self.model, self.tokenizer, self.warm_up, self.on_gpu = model, tokenizer, [warm_up], torch.cuda.is_available()
-        self._bytes_per_token = 0.0
+        self.patience, self._bytes_per_token = patience, 0.0
         if not self.on_gpu:  # a CPU cannot catch running out of memory, so the need is measured on a short row
             short, long = (
                 time_trl(model, tokenizer, [self.warm_up, [{key: [2] * length for key in warm_up}]], 1, 0).peak
@@ -41,37 +43,48 @@ class Baseline:
             self._bytes_per_token = (long - short) / 256
 
     def best(self, rows: Sequence[Row], checkpointing: int | None = None, **fixed: Any) -> Best:
-        """On a CPU a sample is timed. It leans to short rows, which favours TRL."""
+        """On a CPU the settings are searched on a sample, which is scaled if the whole would outlast `patience`."""
         sample = rows if self.on_gpu else _sample(rows)
-        longest = max(len(row["input_ids"]) for row in rows)
-        results = []
-        for batch, settings in self._batchings(sample):
+        batching, best = self._fastest(rows, sample, self._batchings(sample), checkpointing, fixed)
+        if best.sampled < 1 and best.timing.seconds <= self.patience:  # longer rows may do better one at a time
+            _, best = self._fastest(rows, rows, {batching, (1, False)}, checkpointing, fixed)
+        return best
+
+    def _fastest(
+        self,
+        rows: Sequence[Row],
+        sample: Sequence[Row],
+        batchings: Iterable[Batching],
+        checkpointing: int | None,
+        fixed: dict[str, Any],
+    ) -> tuple[Batching, Best]:
+        longest, share = max(len(row["input_ids"]) for row in rows), tokens(sample) / tokens(rows)
+        steps, results = [sample if self.on_gpu else self.warm_up, sample], {}
+        for batch, packed in batchings:
             at_once = max(longest, min(batch, len(sample)) * max(len(row["input_ids"]) for row in sample))
             for every in [checkpointing] if checkpointing is not None else self._recomputation(at_once):
                 try:
-                    steps = [sample if self.on_gpu else self.warm_up, sample]
-                    timing = time_trl(self.model, self.tokenizer, steps, batch, every, **settings, **fixed)
+                    timing = time_trl(self.model, self.tokenizer, steps, batch, every, padding_free=packed, **fixed)
                 except torch.OutOfMemoryError:
                     continue
                 recomputed = {0: "no checkpointing", 1: "checkpointing", 2: "checkpointing every 2nd layer"}[every]
-                results.append((timing, f"{'packed' if settings else 'batch'} {batch}, {recomputed}"))
+                name = f"{'packed' if packed else 'batch'} {batch}, {recomputed}"
+                results[batch, packed] = Best(replace(timing, seconds=timing.seconds / share), name, share)
                 break
         if not results:
             raise torch.OutOfMemoryError("TRL does not fit with any of its settings")
-        timing, name = min(results, key=lambda result: result[0].seconds)
-        share = tokens(sample) / tokens(rows)
-        return Best(replace(timing, seconds=timing.seconds / share), name, share)
+        return min(results.items(), key=lambda result: result[1].timing.seconds)
 
     def with_liger(self, rows: Sequence[Row]) -> Best | None:
         """Liger patches the model for good, so this must come last."""
         return self.best(rows, use_liger_kernel=True) if self.on_gpu and find_spec("liger_kernel") else None
 
-    def _batchings(self, rows: Sequence[Row]) -> Iterator[tuple[int, dict[str, bool]]]:
+    def _batchings(self, rows: Sequence[Row]) -> Iterator[Batching]:
         """Packing gives the rows of a padding-free batch, so that mode stands for both."""
-        yield 1, {}
+        yield 1, False
         for batch in sorted({min(size, len(rows)) for size in (4, 16)} - {1}):
-            yield batch, {}
-            yield batch, {"padding_free": True}
+            yield batch, False
+            yield batch, True
 
     def _recomputation(self, at_once: int) -> list[int]:
         """The least recomputation first."""

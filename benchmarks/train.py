@@ -1,6 +1,6 @@
 """Seconds an optimizer step, beside TRL in the same run.
 
-python -m benchmarks.train [E2B] [31B] [26B-A4B] [--workloads tools,agent] [--checkpointing] [--chart FILE]
+python -m benchmarks.train [E2B] [31B] [26B-A4B] [--workloads tools,agent] [--checkpointing] [--patience 600]
 """
 
 import argparse
@@ -65,7 +65,7 @@ class Arithmetic:
 
 
 def compare(
-    shape: Shape, jobs: dict[str, list[Any]], checkpoint: Path, checkpointing: bool = False
+    shape: Shape, jobs: dict[str, list[Any]], checkpoint: Path, checkpointing: bool = False, patience: float = 0
 ) -> dict[str, float]:
     """Print the table and return the ratios. Sizes with the empty channel give TRL one row per step."""
     on_gpu, rate, ratios = torch.cuda.is_available(), matrix_rate(), {}
@@ -74,7 +74,7 @@ def compare(
     warm_up = trees_of(
         [{"prompt": "Count to sixty.", "completion": " ".join(map(str, range(60)))}], checkpoint, shape.vocabulary
     )
-    baseline = Baseline(model, tokenizer, rows_per_step(warm_up)[0])
+    baseline = Baseline(model, tokenizer, rows_per_step(warm_up)[0], patience)
     memory = MemoryOptions(recompute_layers=shape.config().text_config.num_hidden_layers if checkpointing else None)
     timed = {}
 
@@ -115,13 +115,16 @@ def main() -> None:
     parser.add_argument("sizes", nargs="*", default=list(ON_CPU))
     parser.add_argument("--workloads", default=",".join(WORKLOADS))
     parser.add_argument("--checkpointing", action="store_true", help="recompute every layer, on both sides")
+    parser.add_argument("--patience", type=float, default=0, help="time TRL on whole steps of up to so many seconds")
     parser.add_argument("--chart", type=Path, help="write the ratios as an SVG")
     args, on_gpu = parser.parse_args(), torch.cuda.is_available()
     quiet()
     print(machine())
     jobs = {name: workload(name)[: 16 if on_gpu else 8] for name in args.workloads.split(",")}
     shapes = [(ON_GPU if on_gpu else ON_CPU)[size] for size in args.sizes]
-    ratios = {str(shape): compare(shape, jobs, published(shape.size), args.checkpointing) for shape in shapes}
+    ratios = {
+        str(shape): compare(shape, jobs, published(shape.size), args.checkpointing, args.patience) for shape in shapes
+    }
     if args.chart:
         write_chart(args.chart, ratios)
 
