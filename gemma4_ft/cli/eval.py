@@ -8,6 +8,7 @@ from gemma4_ft.cli.options import read_options
 from gemma4_ft.errors import UsageError
 from gemma4_ft.report.evaluation import evaluation_lines, write_evaluation
 from gemma4_ft.report.findings import printable
+from gemma4_ft.report.page import check_replaceable
 
 _COUNT = click.IntRange(1)
 
@@ -36,8 +37,10 @@ def command(
     """Compare the base and the tuned model, step by step. DATA defaults to the rows that RUN held out."""
     from gemma4_ft.serve.evaluate import evaluate_run
 
-    if html and html.exists() and not overwrite:
-        raise UsageError(f"{html} already exists. Pass --overwrite to replace it, or choose another file.")
+    if html:
+        check_replaceable(html)
+        if html.exists() and not overwrite:
+            raise UsageError(f"{html} already exists. Pass --overwrite to replace it, or choose another file.")
     changes = {name: value for name in ("thinking", "tools") if (value := settings.pop(name))}
     sources = data[0] if len(data) == 1 else list(data) or None
     result = evaluate_run(run, sources, format=changes, progress=True, **settings).to_json()

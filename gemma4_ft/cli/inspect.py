@@ -7,7 +7,6 @@ import click
 from gemma4_ft.cli.options import format_options, model_option, read_options, workers_option
 from gemma4_ft.errors import UsageError
 from gemma4_ft.pipeline.inspection import Inspector
-from gemma4_ft.read import source_files
 from gemma4_ft.report.findings import print_summary, printable
 
 
@@ -42,9 +41,9 @@ def command(
         sys.exit(int(view.status == "rejected"))
 
     from gemma4_ft.report.inspection import write_inspection
+    from gemma4_ft.report.page import check_replaceable
 
-    if html.is_dir() or html.resolve() in [file.resolve() for file in source_files(list(data)) or []]:
-        raise UsageError(f"{html} is a folder or the input. Name a file for the page, such as report.html.")
+    check_replaceable(html)
     inspection = inspector.dataset(row, line, workers, progress=True)
     write_inspection(
         inspection, ", ".join(Path(name).name or name for name in data[:3]) + ", …" * (len(data) > 3), html

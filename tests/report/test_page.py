@@ -67,9 +67,15 @@ def test_the_page_stays_small_for_large_data(cli, tmp_path):
     assert len(text) < 200_000 and "The rest is left out" in text and 'id="row-2500"' in text
 
 
-def test_the_page_never_replaces_the_input(cli, tmp_path):
-    path = write(tmp_path / "a.jsonl", [chat()])
-    assert cli("inspect", path, "--html", path).exit_code == 2
+def test_the_page_replaces_an_earlier_page_and_nothing_else(cli, tmp_path):
+    data, other = (write(tmp_path / name, [chat()]) for name in ("a.jsonl", "b.jsonl"))
+    (mine := tmp_path / "mine.html").write_text("<!doctype html><title>Mine</title>")
+    before = [path.read_bytes() for path in (data, other, mine)]
+    assert [cli("inspect", data, "--html", path).exit_code for path in (data, other, mine, tmp_path)] == [2] * 4
+    assert [path.read_bytes() for path in (data, other, mine)] == before
+    for source in (data, other):
+        assert cli("inspect", source, "--html", tmp_path / "page.html").exit_code == 0
+        assert source.name in (tmp_path / "page.html").read_text()
 
 
 def test_tokens_by_role_add_up_to_what_convert_trains(tmp_path):

@@ -106,6 +106,7 @@ def test_the_page_shows_the_worst_steps_as_text(cli, learnt, tmp_path):
     assert "&lt;script&gt;a" in page.read_text() and "&lt;img src=x&gt;" in page.read_text()
     assert "<script" not in page.read_text() and "d.jsonl:1, step 1" in page.read_text()
     assert "--overwrite" in cli("eval", learnt.folder, data, "--html", page).stderr
+    assert "not a page" in cli("eval", learnt.folder, data, "--html", data, "--overwrite").stderr
 
 
 def test_held_out_rows_are_refused_once_the_data_has_changed(cli, learnt, tmp_path):
