@@ -7,6 +7,7 @@ from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from io import BytesIO
 from pathlib import PurePath
+from typing import Any
 from uuid import UUID
 
 import msgspec
@@ -22,6 +23,7 @@ TOO_LARGE = Code("too-large", "error", "Write one conversation to a record, and 
 
 MAX_RECORD_BYTES = 64 * 2**20
 
+_PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 _decode = msgspec.json.Decoder().decode
 
 
@@ -82,7 +84,7 @@ def _plain(value: object, depth: int = 0) -> Json:
     return _plain(_convert(value), depth + 1)
 
 
-def _convert(value: object) -> object:
+def _convert(value: Any) -> object:
     if isinstance(value, datetime) and value.tzinfo is None and value.time() == time.min:
         return value.date().isoformat()  # Arrow's JSON reader makes a timestamp of "2026-05-20".
     if isinstance(value, date | time):
@@ -95,8 +97,8 @@ def _convert(value: object) -> object:
         return value.tolist()
     if hasattr(value, "model_dump"):  # the messages of the vendors' SDKs
         return value.model_dump()
-    if hasattr(value, "getbands") and hasattr(value, "save"):  # Pillow
-        file = BytesIO()
-        value.save(file, "TIFF" if getattr(value, "mode", "") == "CMYK" else "PNG")
+    if hasattr(value, "getexif"):  # Pillow
+        image = value if value.mode in _PNG_MODES else value.convert("RGB")
+        image.save(file := BytesIO(), "PNG", exif=value.getexif(), compress_level=1)
         return file.getvalue()
     raise RecordStopped(NOT_JSON_VALUE, f"The record holds a {type(value).__name__}, which JSON lacks.")

@@ -2,7 +2,6 @@
 
 import re
 from base64 import b64decode
-from io import BytesIO
 from typing import Literal
 from urllib.parse import unquote_to_bytes
 
@@ -30,11 +29,7 @@ def video_found() -> RecordStopped:
 def media_from(kind: Kind, value: Json) -> Media:
     """`value` is a path, URL or bytes, or one of the objects in which APIs and `datasets` wrap them."""
     source = value
-    if hasattr(value, "getexif"):  # a Pillow image
-        image = value.convert("RGB") if value.mode == "CMYK" else value
-        image.save(file := BytesIO(), "PNG", exif=value.getexif(), compress_level=1)
-        source = file.getvalue()
-    elif isinstance(value, dict):
+    if isinstance(value, dict):
         source = first(value, _PLACES)
         if source is None and isinstance(data := value.get("data"), str | bytes):
             source = _base64(data) if isinstance(data, str) and not data.startswith("data:") else data

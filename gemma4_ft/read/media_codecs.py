@@ -20,7 +20,7 @@ def extra(name: str) -> Any:
     try:
         return import_module(name)
     except ImportError as error:
-        raise Gemma4Error(f"Images and audio need {error.name}. In the checkout, run: pip install '.[media]'") from None
+        raise Gemma4Error(f"Images and audio need {error.name}. Run: pip install 'gemma4-ft[media]'") from None
 
 
 def decode_image(content: bytes) -> Any:

@@ -12,7 +12,7 @@ import pytest
 import soundfile
 from PIL import Image, ImageFile
 
-from gemma4_ft import validate_data
+from gemma4_ft import read_conversations, validate_data
 from gemma4_ft.read import media_codecs, media_files
 from tests.support.conversations import write_jsonl
 from tests.support.media import audio, chat, image, picture, sound
@@ -153,3 +153,16 @@ def test_fetching_has_limits_on_size_and_time(codes, server, monkeypatch):
     assert fetched("big") == ["media-too-large"]
     monkeypatch.setattr(media_files, "FETCH_SECONDS", 0.5)
     assert fetched("slow") == ["media-fetch-failed"]
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
+def test_a_pillow_image_gives_the_pixels_of_its_file(mode):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.linear_gradient("L").resize((40, 20)).convert(mode).save(file := BytesIO(), "JPEG", exif=exif)
+    rows = [{"prompt": "What?", "completion": "Grey.", "image": image} for image in (file.getvalue(), Image.open(file))]
+    stored, opened = (
+        media_codecs.decode_image(conversation.messages[0].parts[0].source).convert("RGB")
+        for conversation in read_conversations(rows)
+    )
+    assert (opened.size, opened.tobytes()) == ((20, 40), stored.tobytes())
