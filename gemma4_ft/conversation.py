@@ -6,13 +6,14 @@ from typing import Any, Literal, TypeAlias
 Json: TypeAlias = Any
 Tool: TypeAlias = dict[str, Json]
 """A declaration: `name`, `description`, `parameters` (JSON Schema) and, rarely, `response`."""
+MediaKind: TypeAlias = Literal["image", "audio"]
 
 
 @dataclass(frozen=True, slots=True)
 class Media:
     """A picture or a sound: a path or URL, or the bytes of its file."""
 
-    kind: Literal["image", "audio"]
+    kind: MediaKind
     source: str | bytes
 
 

@@ -17,6 +17,9 @@ class Code:
     severity: Severity
     remedy: str
 
+    def at(self, file: str, line: int, message: str) -> "Finding":
+        return Finding(file, line, self.name, self.severity, message, self.remedy)
+
 
 @dataclass(frozen=True, slots=True)
 class Finding:
@@ -52,7 +55,7 @@ class Notes:
     counts: Counter[str] = field(default_factory=Counter)
 
     def add(self, code: Code, message: str) -> None:
-        self.findings.append(Finding(self.file, self.line, code.name, code.severity, message, code.remedy))
+        self.findings.append(code.at(self.file, self.line, message))
 
     @property
     def rejected(self) -> bool:

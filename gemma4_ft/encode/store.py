@@ -52,7 +52,7 @@ class Rows(NamedTuple):
 
 def token_rows(record: int, tree: Tree) -> Rows:
     cells, size = [], 0
-    for ids, labels, runs in tree.rows_with_media():
+    for ids, labels, runs in tree.rows():
         row: tuple[Json, ...] = (record, ids.tobytes(), labels.tobytes())
         if runs:
             row += tuple(cell_of(run for run in runs if run.item.kind == kind) for kind in _MEDIA_COLUMNS)

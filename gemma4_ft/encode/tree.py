@@ -51,11 +51,8 @@ class Tree:
             runs += [MediaRun(step.shared + start, item) for start, item in new]
             yield runs
 
-    def rows(self) -> Iterator[tuple[NDArray[np.int32], NDArray[np.int32]]]:
-        """Flat `input_ids` and `labels` for other trainers. A step joins the latest row if that is its prefix."""
-        return (row[:2] for row in self.rows_with_media())
-
-    def rows_with_media(self) -> Iterator[Row]:
+    def rows(self) -> Iterator[Row]:
+        """Flat rows for other trainers. A step joins the latest row if that is its prefix."""
         ids, start = self.ids[:0], 0
         branches = list(self.branches())
         first, media = 0, list(self.step_media()) if self.media else None

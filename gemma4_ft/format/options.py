@@ -61,6 +61,10 @@ class FormatOptions:
         if self.translate and not self.transcribe:
             raise UsageError("translate needs the spoken language too. Name it with transcribe, such as German.")
 
+    def wants_empty_thought(self, template_has_it: bool) -> bool:
+        """Whether a step opens with the empty channel when thinking is off."""
+        return template_has_it if self.empty_thought == "auto" else self.empty_thought != "never"
+
     @property
     def trained_authors(self) -> frozenset[Author]:
         return frozenset(TRAINABLE[name] for name in self.train_on)

@@ -60,8 +60,7 @@ class Style:
         thinking = options.thinking == "on" or (
             options.thinking == "auto" and any(step.thought.strip() for step in conversation.steps)
         )
-        wanted = template_has_empty_thought if options.empty_thought == "auto" else options.empty_thought != "never"
-        empty = wanted and not thinking
+        empty = options.wants_empty_thought(template_has_empty_thought) and not thinking
         return cls(thinking, options.preserve_thinking, empty, empty and options.empty_thought == "every-turn")
 
 

@@ -4,12 +4,13 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
-from gemma4_ft.conversation import Conversation, Json, Model, User
+from gemma4_ft.conversation import Conversation, Json, Model
 from gemma4_ft.encode.masks import whole_steps
 from gemma4_ft.findings import Notes, RecordStopped
 from gemma4_ft.format.clean import clean_record, has_structured_results
 from gemma4_ft.format.control import SPELLED
 from gemma4_ft.format.gemma3 import UNREPRESENTABLE, render_gemma3
+from gemma4_ft.format.options import Author
 from gemma4_ft.format.render import Span, render_whole, text_of
 from gemma4_ft.pipeline.job import Prepared
 
@@ -42,10 +43,9 @@ def _text(number: int, prepared: Prepared, notes: Notes) -> Iterator[Json]:
     _refuse_spelled_controls(spans)
     if any(span.media for span in spans):
         raise RecordStopped(UNREPRESENTABLE, "The record has media, which this text cannot hold.")
-    last_user = max((at for at, message in enumerate(conversation.messages) if isinstance(message, User)), default=0)
-    for message in conversation.messages[:last_user]:
-        if isinstance(message, Model) and message.thought and not (style.preserve_thinking and message.calls):
-            notes.counts["thoughts of earlier turns lost"] += 1
+    shown = {span.message for span in spans if span.author is Author.THOUGHT}
+    if lost := sum(bool(step.thought) for step in conversation.steps) - len(shown):
+        notes.counts["thoughts of earlier turns lost"] += lost
     yield {"text": text_of(spans)}
 
 

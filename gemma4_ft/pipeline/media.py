@@ -5,12 +5,11 @@ from dataclasses import replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 
-from gemma4_ft.conversation import Conversation, Media, Message, Model, User
+from gemma4_ft.conversation import Conversation, Media, MediaKind, Message, Model, User
 from gemma4_ft.encode.checkpoint import Checkpoint
 from gemma4_ft.encode.media import TOWERS, Item, Sizing, digest_of
 from gemma4_ft.findings import Code, Notes, RecordStopped
 from gemma4_ft.read import ReadOptions, media_files
-from gemma4_ft.read.media import Kind
 from gemma4_ft.read.media_codecs import BROKEN, decode_audio, decode_image
 
 NO_TOWER = Code("media-not-for-model", "error", "Every published size sees, and E2B, E4B and 12B hear. Choose one.")
@@ -89,7 +88,7 @@ class Opener:
             raise RecordStopped(media_files.REMOTE, "is a URL, and nothing is fetched unless you ask.")
         return self._measure(kind, self._fetch(source))
 
-    def _measure(self, kind: Kind, source: str | bytes, stamp: int = 0) -> Item:
+    def _measure(self, kind: MediaKind, source: str | bytes, stamp: int = 0) -> Item:
         content, sizing = media_files.read_file(source), self._sizing
         if kind == "image":
             length, budget = sizing.image_length(*decode_image(content).size), sizing.budget

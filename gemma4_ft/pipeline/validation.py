@@ -16,7 +16,7 @@ from gemma4_ft.pipeline.media import by_content
 from gemma4_ft.pipeline.stream import Outcome, process
 from gemma4_ft.pipeline.summary import Summary
 from gemma4_ft.read import ReadOptions, Record, decode_record, unused_scores
-from gemma4_ft.validate.dataset import Repeats, Scores, finding, fingerprint, prompt_fingerprint
+from gemma4_ft.validate.dataset import Repeats, Scores, fingerprint, prompt_fingerprint
 from gemma4_ft.validate.tokens import Auditor, Row, is_tokenised
 
 NO_RECORDS = Code("no-usable-records", "error", "Check the path, --where and --train-on.")
@@ -146,7 +146,7 @@ class Tally:
                 f"None of the {statuses.total():,} records is left to use." if statuses else "There are no records."
             )
             name = str(first) if isinstance(first, str | Path) else "<data>"
-            self.summary.add_finding(finding(NO_RECORDS, name, 1, problem))
+            self.summary.add_finding(NO_RECORDS.at(name, 1, problem))
 
     def finish(self) -> None:
         for found in chain(self._repeats.findings(), self._scores.findings(), self.summary.lengths.findings()):

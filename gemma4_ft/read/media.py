@@ -2,10 +2,9 @@
 
 import re
 from base64 import b64decode
-from typing import Literal
 from urllib.parse import unquote_to_bytes
 
-from gemma4_ft.conversation import Json, Media
+from gemma4_ft.conversation import Json, Media, MediaKind
 from gemma4_ft.findings import Code, RecordStopped
 from gemma4_ft.read.columns import NAMES, first
 from gemma4_ft.read.draft import Draft, Turn
@@ -14,8 +13,6 @@ from gemma4_ft.read.values import describe, embedded
 BAD_MEDIA = Code("bad-media", "error", "Give a path, a URL, a data URL or the bytes of the file.")
 MEDIA_COUNT = Code("media-count", "error", "Give one <image> or <audio> marker for each item, in the same order.")
 VIDEO = Code("video", "error", "Give some of its frames as images, or drop the record.")
-
-Kind = Literal["image", "audio"]
 
 COLUMNS = frozenset({*NAMES["images"], *NAMES["audios"], "video", "videos"})
 _MARKER = re.compile(r"<(image|audio)>|<\|(image|audio)\|>|<(IMG_CONTEXT|start_of_image)>")
@@ -26,7 +23,7 @@ def video_found() -> RecordStopped:
     return RecordStopped(VIDEO, "The record has a video, and video is not supported.")
 
 
-def media_from(kind: Kind, value: Json) -> Media:
+def media_from(kind: MediaKind, value: Json) -> Media:
     """`value` is a path, URL or bytes, or one of the objects in which APIs and `datasets` wrap them."""
     source = value
     if isinstance(value, dict):
@@ -45,7 +42,7 @@ def media_columns(record: dict[str, Json]) -> list[Media]:
     if first(record, ("videos", "video")):
         raise video_found()
     found = []
-    kind: Kind
+    kind: MediaKind
     for kind in ("image", "audio"):
         value = embedded(first(record, NAMES[f"{kind}s"]))
         items = value if isinstance(value, list) else [value]

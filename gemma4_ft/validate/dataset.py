@@ -36,10 +36,6 @@ def prompt_fingerprint(conversation: Conversation) -> int:
     return fingerprint([part.casefold().split() if isinstance(part, str) else part for part in parts])
 
 
-def finding(code: Code, file: str, line: int, message: str) -> Finding:
-    return Finding(file, line, code.name, code.severity, message, code.remedy)
-
-
 class Repeats:
     """Fingerprints in a temporary database, which sorts them on disk."""
 
@@ -60,11 +56,11 @@ class Repeats:
         copies = "SELECT content, held_out, min(rowid) id, file, line FROM seen GROUP BY 1, 2 HAVING count(*) > 1"
         for file, line, first_file, first_line in self._matches(copies, "USING (content, held_out)", "seen.rowid > id"):
             message = f"The record repeats {files[first_file]}:{first_line}."
-            yield finding(DUPLICATE, files[file], line, message)
+            yield DUPLICATE.at(files[file], line, message)
         trained = "SELECT prompt, min(rowid), file, line FROM seen WHERE prompt NOT NULL AND NOT held_out GROUP BY 1"
         for file, line, first_file, first_line in self._matches(trained, "USING (prompt)", "held_out"):
             message = f"{files[first_file]}:{first_line} trains on the same input, so evaluation would reward recall."
-            yield finding(EVAL_OVERLAP, files[file], line, message)
+            yield EVAL_OVERLAP.at(files[file], line, message)
 
     def close(self) -> None:
         self._database.close()
@@ -105,7 +101,7 @@ class Scores:
             elif column not in self._varying and value != self._first[column]:
                 values = listed([short(str(self._first[column])), short(str(value)), "…"])
                 message = f"The column {short(column)!r} varies ({values}) but is unused, so bad rows are trained too."
-                self._varying[column] = finding(UNUSED_SCORE, file, line, message)
+                self._varying[column] = UNUSED_SCORE.at(file, line, message)
 
     def findings(self) -> Iterator[Finding]:
         return iter(self._varying.values())

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from gemma4_ft.findings import Code, Finding
-from gemma4_ft.validate.dataset import finding
 
 LENGTH_OUTLIER = Code("length-outlier", "warning", "Look at the record, or pass --max-length with --overlong drop.")
 
@@ -41,4 +40,4 @@ class Lengths:
                 f"A step has {self.longest:,} tokens, while 99% of the records stay within {usual:,}."
                 " The longest step decides how much memory training needs."
             )
-            yield finding(LENGTH_OUTLIER, *self.longest_at, message)
+            yield LENGTH_OUTLIER.at(*self.longest_at, message)

@@ -58,7 +58,7 @@ class Auditor:
     ) -> None:
         self.ids, self.marks = control_ids, {number: mark for mark, number in control_ids.items()}
         self.vocabulary, self.options = vocabulary, options
-        self.empty_thought = empty_thought if options.empty_thought == "auto" else options.empty_thought != "never"
+        self.empty_thought = options.wants_empty_thought(empty_thought)
         self.headers = {role: encode(f"{c.TURN}{role}") for role in ("system", "user", "model")}
         self.empty_channels = [encode(f"{c.THOUGHT_OPEN}{blank}{c.CHANNEL_END}") for blank in ("", "\n")]
 

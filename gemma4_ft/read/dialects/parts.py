@@ -1,16 +1,16 @@
 """The content of a message: text, or the typed parts of OpenAI, Anthropic, LlamaFactory and transformers."""
 
-from gemma4_ft.conversation import Json, Media
+from gemma4_ft.conversation import Json, Media, MediaKind
 from gemma4_ft.read.columns import first
 from gemma4_ft.read.draft import BAD_MESSAGE, HIDDEN_THOUGHT, TEXT, UNSUPPORTED_CONTENT, Draft, Role
-from gemma4_ft.read.media import Kind, media_from, video_found
+from gemma4_ft.read.media import media_from, video_found
 from gemma4_ft.read.values import as_text, describe
 
 _TEXTS = frozenset({"text", "input_text", "output_text", "refusal", "summary_text", "reasoning_text"})
 _THOUGHTS = frozenset({"thinking", "reasoning", "redacted_thinking"})
 _CALLS = frozenset({"tool_use", "server_tool_use", "mcp_tool_use"})
 _VIDEOS = frozenset({"video", "video_url", "input_video"})
-_MEDIA: dict[str, Kind] = {
+_MEDIA: dict[str, MediaKind] = {
     "image": "image",
     "image_url": "image",
     "input_image": "image",
@@ -89,7 +89,7 @@ def _part(role: Role, part: dict[str, Json], draft: Draft) -> None:
         draft.fault(UNSUPPORTED_CONTENT, f"has {what}, which a {role} turn of Gemma 4 cannot hold")
 
 
-def _media(kind: Kind, name: str, part: dict[str, Json]) -> Media:
+def _media(kind: MediaKind, name: str, part: dict[str, Json]) -> Media:
     """A part that names no source stands for the next item of the record's media column."""
     source = first(part, (name, kind, f"{kind}_url", "source", "value", "url", "path"))
     if source is None and first(part, ("data", "bytes", "file_id")):
