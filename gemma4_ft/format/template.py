@@ -55,6 +55,7 @@ class TemplateMismatch(Gemma4Error):
         )
 
 
+@cache
 def current_template(empty_thought: bool) -> str:
     """Google's template of 2026-07-09, from the copy that trl ships. Finding it does not import trl."""
     trl = find_spec("trl")
@@ -64,6 +65,7 @@ def current_template(empty_thought: bool) -> str:
     return (Path(trl.origin).parent / "chat_templates" / name).read_text("utf-8")
 
 
+@cache
 def has_empty_thought(template: str) -> bool:
     """Whether the template opens a non-thinking step with an empty channel."""
     return _apply(template, Conversation([User("Hello")]), Style()).endswith(spell(THOUGHT_OPEN + CHANNEL_END))

@@ -84,6 +84,7 @@ class _Converter:
         prepared = self.job.check(data, notes)
         if notes.rejected:
             return None
+        group = self._group(data) if self.kind == "tree" else None
         self.job.render(prepared, notes)
         self.job.compare_sample(number, prepared)
         if self.kind in LINE_KINDS:
@@ -95,7 +96,7 @@ class _Converter:
         notes.counts["trained tokens"] += len(encoded.trained) - encoded.trained.tobytes().count(0)
         if self.kind == "tokens":
             return store.token_rows(number, encoded)
-        return store.tree_rows(number, encoded, self._group(data))
+        return store.tree_rows(number, encoded, group)
 
     def _group(self, data: Json) -> str | None:
         if self.group_by is None:

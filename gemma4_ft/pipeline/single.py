@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gemma4_ft.conversation import Conversation, Json
+from gemma4_ft.encode.checkpoint import Checkpoint
 from gemma4_ft.encode.masks import whole_steps
 from gemma4_ft.findings import Notes
 from gemma4_ft.format.clean import clean_record
@@ -16,6 +17,8 @@ from gemma4_ft.pipeline.job import Job, Prepared
 from gemma4_ft.pipeline.stream import Outcome, attempt, process
 from gemma4_ft.pipeline.summary import InvalidData, Summary
 from gemma4_ft.read import ReadOptions, Record, decode_record, read_conversation
+
+_checkpoint = lru_cache(8)(Checkpoint)
 
 
 class TextStep(NamedTuple):
@@ -33,7 +36,7 @@ def read_conversations(data: Any, reading: ReadOptions | None = None) -> Iterato
 
 def render(record: Conversation | Json, model: str | Path, options: FormatOptions | None = None) -> list[TextStep]:
     """The prompt and completion of each trained step of one record, in any dialect."""
-    job = _job(str(model), options)
+    job = Job(_checkpoint(str(model)), options, tokenize=False)
 
     def prepare(number: int, record: Record, notes: Notes) -> Prepared:
         prepared = job.check(decode_record(record), notes)
@@ -44,11 +47,6 @@ def render(record: Conversation | Json, model: str | Path, options: FormatOption
     prepared = _unwrap(attempt(prepare, 0, Record("<record>", 1, data)))
     steps = whole_steps(prepared.steps) if prepared else ()
     return [TextStep(text_of(prompt), text_of(completion)) for prompt, completion in steps]
-
-
-@lru_cache(8)
-def _job(model: str, options: FormatOptions | None) -> Job:
-    return Job(model, options, tokenize=False)
 
 
 def _unwrap(outcome: Outcome[Any]) -> Any:

@@ -37,6 +37,8 @@ class ReadOptions:
     fetch_media: bool = False
 
     def __post_init__(self) -> None:
+        if isinstance(self.where, str):
+            object.__setattr__(self, "where", (self.where,))
         for condition in self.where:
             parse_condition(condition)
         for name in self.map:

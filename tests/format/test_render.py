@@ -102,3 +102,10 @@ def test_pitfall_09_only_the_larger_sizes_get_the_empty_channel_by_name_and_by_t
     for model in (f"google/gemma-4-{size}-it", hub[size]):
         (step,) = render({"prompt": "Hi", "completion": "Hello."}, model)
         assert step.prompt.endswith("<|turn>model\n" + "<|channel>thought\n<channel|>" * has)
+
+
+def test_render_reads_a_file_of_tools_as_it_is_now(tmp_path):
+    record, options = {"prompt": "Tide?", "completion": "Low."}, FormatOptions(tools=str(tmp_path / "tools.json"))
+    for name in ("tide", "wind"):
+        (tmp_path / "tools.json").write_text(f'[{{"name": "{name}"}}]')
+        assert f"declaration:{name}" in render(record, "google/gemma-4-E2B-it", options)[0].prompt

@@ -53,3 +53,7 @@ def test_a_mapping_outranks_the_usual_names(read):
 
 def test_a_mapped_column_that_is_missing_is_an_error(codes):
     assert codes(ROW, map={"prompt": "Frage"}) == ["missing-column"]
+
+
+def test_one_condition_needs_no_tuple(codes):
+    assert [codes({"q": "Hi", "a": "Hello", "reward": n}, where="reward>=1") for n in (0, 1)] == [["filtered"], []]
