@@ -19,7 +19,7 @@ from gemma4_ft.pipeline.job import Job
 from gemma4_ft.pipeline.kinds import KINDS, LINE_KINDS, TABLE_KINDS, json_lines
 from gemma4_ft.pipeline.stream import Outcome, process
 from gemma4_ft.pipeline.summary import InvalidData, Summary
-from gemma4_ft.read import ReadOptions, Record, decode_record, source_files
+from gemma4_ft.read import ReadOptions, Record, decode_record, mixed_splits, source_files
 
 MISSING_GROUP = Code("missing-group", "error", "Give every record this column, or leave eval_group out.")
 
@@ -51,6 +51,10 @@ def convert_data(
     _check_output(output, data, to, overwrite)
     job = Job(model, options, reading, tokenize=to in TABLE_KINDS)
     summary = Summary(examples=20)
+    for finding in mixed_splits(data):
+        summary.add_finding(finding)
+    if summary.errors:
+        raise InvalidData("Nothing was written.", summary)
     with ExitStack() as stack:
         path = stack.enter_context(atomic(output))
         rejected: IO[bytes] | None = None

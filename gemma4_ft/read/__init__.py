@@ -5,6 +5,7 @@ from gemma4_ft.read.reader import read_conversation
 from gemma4_ft.read.records import ReadOptions, Record
 from gemma4_ft.read.selection import FILTERED, unused_scores
 from gemma4_ft.read.sources import read_records, source_files, source_size
+from gemma4_ft.read.splits import mixed_splits
 from gemma4_ft.read.tools import load_tools, read_tools
 
 __all__ = [
@@ -13,6 +14,7 @@ __all__ = [
     "Record",
     "decode_record",
     "load_tools",
+    "mixed_splits",
     "read_conversation",
     "read_records",
     "read_tools",

@@ -54,6 +54,13 @@ def source_files(sources: Any) -> list[Path] | None:
     return resolved if all(isinstance(source, Path) and source.is_file() for source in resolved) else None
 
 
+def named_paths(sources: Any) -> list[Path]:
+    """The files and folders that are named outright, before a folder is opened."""
+    names = sources if isinstance(sources, list | tuple) else [sources]
+    paths = [os.path.expanduser(name) for name in names if isinstance(name, str | os.PathLike)]  # noqa: PTH111
+    return [Path(path) for path in paths if os.path.exists(path)]  # noqa: PTH110
+
+
 def source_size(sources: Any) -> int | None:
     """How many bytes the records will add up to, where the sizes of the files tell."""
     files = source_files(sources)
@@ -104,13 +111,13 @@ def _named(name: str) -> list[Any]:
         return [name]
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
     if name and os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a name that is too long)
-        return [*_folder(path)] if path.is_dir() else [path]
+        return [*folder_files(path)] if path.is_dir() else [path]
     if hub := _HUB.fullmatch(name):
         return [_HubDataset(hub[1], hub[2], hub[3], name)]
     if matches := sorted(map(Path, glob.glob(str(path), recursive=True))) if name else []:  # noqa: PTH207
         files = [match for match in matches if not match.is_dir()]
-        data = [file for file in files if is_data_file(file)] or files
-        return data or [file for folder in matches for file in _folder(folder)]
+        data = [file for file in files if is_data_file(file) and file.name not in _METADATA] or files
+        return data or [file for folder in matches for file in folder_files(folder)]
     raise UsageError(f"There is no file or folder {name!r}. {_hint(name, path) or 'Check the path.'}")
 
 
@@ -124,7 +131,7 @@ def _hint(name: str, path: Path) -> str:
     return ""
 
 
-def _folder(folder: Path) -> list[Path]:
+def folder_files(folder: Path) -> list[Path]:
     files = [
         path
         for path in sorted(folder.rglob("*"))

@@ -77,14 +77,18 @@ def _container(path: PurePath) -> str:
     return (path.with_suffix("") if path.suffix.lower() in _OPENERS else path).suffix.lower()
 
 
+def zip_members(path: Path) -> list[str]:
+    with zipfile.ZipFile(path) as archive:
+        members = [(name, PurePath(name)) for name in sorted(archive.namelist())]
+    return [name for name, member in members if is_data_file(member) and not member.name.startswith(".")]
+
+
 def _zip_records(path: Path) -> Iterator[Record]:
     with zipfile.ZipFile(path) as archive:
-        for name in sorted(archive.namelist()):
-            member = PurePath(name)
-            if is_data_file(member) and not member.name.startswith("."):
-                try:
-                    stream = archive.open(name)
-                except RuntimeError as error:  # A password, or a method of compression that Python lacks.
-                    raise Gemma4Error(f"{path} cannot be read: {error}.") from None
-                with stream:
-                    yield from stream_records(stream, f"{path}:{name}", member.suffix.lower())
+        for name in zip_members(path):
+            try:
+                stream = archive.open(name)
+            except RuntimeError as error:  # A password, or a method of compression that Python lacks.
+                raise Gemma4Error(f"{path} cannot be read: {error}.") from None
+            with stream:
+                yield from stream_records(stream, f"{path}:{name}", PurePath(name).suffix.lower())
