@@ -101,7 +101,7 @@ def collate(processor: Any, pairs: Sequence[tuple[Any, Tree]], vocabulary: int) 
     batch["input_ids"] %= vocabulary
     batch["labels"] = torch.full_like(batch["input_ids"], MASKED)
     for row, (_, tree) in enumerate(pairs):
-        ((ids, labels),) = tree.rows()
+        ((ids, labels, _),) = tree.rows()
         assert batch["input_ids"][row, : len(ids)].tolist() == ids.tolist()
         batch["labels"][row, : len(ids)] = torch.tensor(labels)
     return {name: tensor.to(device()) for name, tensor in batch.items()}

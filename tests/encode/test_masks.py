@@ -40,7 +40,7 @@ def rows(*messages, checkpoint="tiny", **options):
             ("«{}»" if trained else "{}").format(spell(tokenizer.decode(int(token) for token, _ in run)))
             for trained, run in groupby(zip(ids, labels, strict=True), lambda pair: pair[1] != -100)
         )
-        for ids, labels in tree.rows()
+        for ids, labels, _ in tree.rows()
     ]
 
 

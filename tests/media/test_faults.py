@@ -91,7 +91,7 @@ def test_a_missing_extra_says_what_to_install(cli, folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "soundfile", None)
     result = cli("validate", write_jsonl(folder / "rows.jsonl", [asks(audio("a.wav"))]))
     assert result.exit_code == 1
-    assert ".[media]" in result.output
+    assert "gemma4-ft[media]" in result.output
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
