@@ -17,7 +17,7 @@ from gemma4_ft.pipeline.summary import Summary
 from gemma4_ft.train.adapters import add_adapters, has_expert_adapters, lora_config, saved_config, targeted_towers
 from gemma4_ft.train.arguments import RECIPE_DEFAULTS
 from gemma4_ft.train.batching import epoch_size
-from gemma4_ft.train.data import Source, Trees, join, load_trees, split
+from gemma4_ft.train.data import Trees, join, load_trees, longest_step
 from gemma4_ft.train.media.footprint import MediaFootprint
 from gemma4_ft.train.media.stored import longest_media
 from gemma4_ft.train.media.towers import tower_adapters
@@ -26,6 +26,8 @@ from gemma4_ft.train.memory_options import MemoryOptions
 from gemma4_ft.train.model import choose_dtype, empty_model, load_config
 from gemma4_ft.train.recipe import DataSource, Recipe
 from gemma4_ft.train.setup import capacity
+from gemma4_ft.train.source import Source
+from gemma4_ft.train.split import split
 
 _TELLING_TOKENS, _TELLING_CONVERSATIONS = 200, 10
 
@@ -104,8 +106,8 @@ class Overview:
         towers = _towers(recipe, train, held_out)
         shapes = adapt(empty_model(load_config(checkpoint, towers), dtype), recipe)
 
-        longest = max(int(part.column("tree_longest").max()) for part in train + held_out)
-        media = longest_media(part.table for part in train + held_out)
+        tables = [part.table for part in train + held_out]
+        longest, media = longest_step(tables), longest_media(tables)
         shards = ranks if recipe.parallel == "fsdp2" else 1
         footprint = MediaFootprint(shapes, device.type, media=media, quantize=bool(recipe.quantize), shards=shards)
         room = capacity(recipe.memory, device)
@@ -158,10 +160,8 @@ class Overview:
             f"Memory    {plan.total / GIB:.2f} of {self.capacity / GIB:.2f} GiB: longest step {self.longest:,} tokens,"
             f" micro-batches of {plan.budget:,}, {plan.recomputed} of {len(footprint.layers)} layers recomputed"
         )
-        for name, size in plan.parts.items():
-            yield f"          {size / GIB:6.2f} GiB {name}"
-        if footprint.host_bytes:
-            yield f"          {footprint.host_bytes / GIB:6.2f} GiB per-layer embeddings, on the host and not counted"
+        sizes = plan.parts | {"per-layer embeddings, on the host and not counted": footprint.host_bytes}
+        yield from (f"          {size / GIB:6.2f} GiB {name}" for name, size in sizes.items() if size >= GIB / 200)
         yield from (f"warning: {warning}" for warning in self._warnings())
 
     def _warnings(self) -> Iterator[str]:

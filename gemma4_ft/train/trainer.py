@@ -1,49 +1,44 @@
 """TRL's `SFTTrainer` on prefix trees. Callbacks, schedulers, loggers and checkpoints work as they do there."""
 
-import os
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
-from pathlib import Path
+from functools import partial
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from datasets import Dataset
-from peft import LoraConfig, PeftModel
+from peft import LoraConfig
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from transformers import AutoTokenizer
 from transformers.trainer_utils import EvalLoopOutput
-from trl import SFTConfig, SFTTrainer
+from trl import SFTConfig
 
-from gemma4_ft.encode.checkpoint import MODEL_TYPES, Checkpoint
-from gemma4_ft.encode.media import TOWERS
 from gemma4_ft.errors import Gemma4Error, UsageError
 from gemma4_ft.format.options import FormatOptions
 from gemma4_ft.read import ReadOptions
 from gemma4_ft.report.findings import print_summary
-from gemma4_ft.train.adapters import add_adapters, check_config, load_adapter_weights, save_adapter, targeted_towers
 from gemma4_ft.train.arguments import for_tree_training
 from gemma4_ft.train.batching import Batches, plan_loader
-from gemma4_ft.train.checkpoints import STAGING, publish, saving
 from gemma4_ft.train.compute.engine import base_model
-from gemma4_ft.train.data import Source, Trees, join, load_trees
+from gemma4_ft.train.data import Trees, join, load_trees, longest_step
 from gemma4_ft.train.media.footprint import MediaFootprint
 from gemma4_ft.train.media.inputs import Processor
 from gemma4_ft.train.media.stored import longest_media
-from gemma4_ft.train.memory import Footprint, MemoryPlan
+from gemma4_ft.train.memory import MemoryPlan
 from gemma4_ft.train.memory_options import MemoryOptions
-from gemma4_ft.train.model import choose_dtype, load_config, load_model
 from gemma4_ft.train.placement import place
+from gemma4_ft.train.saving import AdapterSaving
+from gemma4_ft.train.script import checkpoint_of, is_named, load_named, with_adapters
 from gemma4_ft.train.setup import capacity, make_engine, make_layout
+from gemma4_ft.train.source import Source
 
 
-class Gemma4Trainer(SFTTrainer):
+class Gemma4Trainer(AdapterSaving):
     """Train a LoRA adapter on every step of each conversation, in the context that a server gives it.
 
     `model` is a name, a folder, or a loaded `...ForConditionalGeneration` model, with or without PEFT. A dataset is
@@ -74,15 +69,10 @@ class Gemma4Trainer(SFTTrainer):
         per_process = args.per_device_train_batch_size * args.gradient_accumulation_steps
         self.batch_size = batch_size or per_process * args.world_size
         args = for_tree_training(args)
-        self._format, self._scratch = format or FormatOptions(), TemporaryDirectory()
-        self._reading, named = reading or ReadOptions(), None
-        if isinstance(model, str | os.PathLike):
-            named = Checkpoint(Path(model) if isinstance(model, os.PathLike) else model)
-            self.checkpoint = self._checkpoint_of(named.name, load_config(named, frozenset(TOWERS)), processing_class)
-        else:
-            model = _with_adapters(model, peft_config, args.seed)
-            base = base_model(model)
-            self.checkpoint = self._checkpoint_of(base.name_or_path, base.config, processing_class)
+        self._defaults, self._scratch = (format or FormatOptions(), reading or ReadOptions()), TemporaryDirectory()
+        if not is_named(model):
+            model = with_adapters(model, peft_config, args.seed)
+        self.checkpoint = checkpoint_of(model, processing_class, self._scratch.name)
         self._processor = Processor(self.checkpoint)
 
         train_table, self._weights = join(self._trees(train_dataset))
@@ -90,10 +80,8 @@ class Gemma4Trainer(SFTTrainer):
         held_out = eval_table.values() if isinstance(eval_table, dict) else [eval_table]
         tables = [table for table in (train_table, *held_out) if table is not None]
         media = longest_media(tables)
-        if named is not None:
-            towers = targeted_towers(getattr(peft_config, "target_modules", None)).union(media)
-            model = load_model(named, choose_dtype("auto", args.device, named), towers)
-            model = _with_adapters(model, peft_config, args.seed)
+        if is_named(model):
+            model = load_named(model, args, peft_config, media)
         self.sharded = isinstance(base_model(model), FSDPModule)
         if not self.sharded:
             place(model, args.device)
@@ -113,9 +101,11 @@ class Gemma4Trainer(SFTTrainer):
             self.accelerator.prepare_model(self.model, device_placement=False, evaluation_mode=True)
 
         footprint = MediaFootprint(model, args.device.type, media=media, shards=args.world_size if self.sharded else 1)
-        self.memory_plan = (
-            memory if isinstance(memory, MemoryPlan) else self._plan(footprint, tables, memory or MemoryOptions())
-        )
+        if not isinstance(memory, MemoryPlan):
+            options = memory or MemoryOptions()
+            in_use = footprint.weight_bytes + 4 * footprint.trainable if args.device.type != "cpu" else 0
+            memory = footprint.plan(capacity(options, args.device, in_use), longest_step(tables), options)
+        self.memory_plan = memory
         self.layout = make_layout(footprint, self.memory_plan, args.process_index, args.world_size, self.sharded)
         self.engine = make_engine(footprint, self.memory_plan, args.device, compile)
         self._planner = ThreadPoolExecutor(1, "gemma4-ft-planner")
@@ -193,85 +183,23 @@ class Gemma4Trainer(SFTTrainer):
             self._clock, self._since_log = now, Counter()
         super().log(logs, start_time)
 
-    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
-        if self.args.should_save:
-            save_adapter(self.model, output_dir or self.args.output_dir)
-
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        load_adapter_weights(self.model, Path(resume_from_checkpoint))
-
-    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
-        """`Trainer` writes in place. Here a checkpoint gets its name only when every rank has finished with it."""
-        run, name = Path(self.args.output_dir), f"checkpoint-{self.state.global_step}"
-        staged = run / STAGING / name
-        with ExitStack() as undo, saving(staged):
-            for key in ("output_dir", "push_to_hub"):
-                undo.callback(setattr, self.args, key, getattr(self.args, key))
-            self.args.output_dir, self.args.push_to_hub = str(staged.parent), False
-            staged.mkdir(parents=True, exist_ok=True)
-            super(SFTTrainer, self)._save_checkpoint(model, trial)
-        self.accelerator.wait_for_everyone()
-        if self.state.best_global_step == self.state.global_step:
-            self.state.best_model_checkpoint = str(run / name)
-        if self.args.should_save:
-            self.state.save_to_json(str(staged / "trainer_state.json"))
-            publish(staged, run, self.args.save_total_limit, self.state.best_model_checkpoint)
-        self.accelerator.wait_for_everyone()
-        if self.args.push_to_hub:
-            self._push_from_checkpoint(str(run / name))
-
     def _send_telemetry(self) -> None:
         """Nothing is sent anywhere."""
 
-    def _plan(self, footprint: Footprint, tables: list[Dataset], options: MemoryOptions) -> MemoryPlan:
-        longest = max(int(np.max(table.with_format("numpy")["tree_longest"][:])) for table in tables)
-        in_use = footprint.weight_bytes + 4 * footprint.trainable if self.args.device.type != "cpu" else 0
-        return footprint.plan(capacity(options, self.args.device, in_use), longest, options)
-
-    def _checkpoint_of(self, name: str, config: Any, processing_class: Any) -> Checkpoint:
-        """The files that decide the tokens: those of the given tokenizer or processor, or else the model's own."""
-        if processing_class is None:
-            if not name:
-                raise UsageError("The model was not loaded from a checkpoint. Pass its tokenizer as processing_class.")
-            return Checkpoint(name)
-        processing_class.save_pretrained(self._scratch.name)
-        config.save_pretrained(self._scratch.name)
-        return Checkpoint(self._scratch.name)
-
     def _trees(self, data: Any) -> Sequence[Trees]:
-        mixed = isinstance(data, list) and all(isinstance(part, Source | Trees) for part in data)
+        mixed = isinstance(data, list) and data and all(isinstance(part, Source | Trees) for part in data)
+        report = partial(print_summary, to_stderr=True)
         return [
             part
             if isinstance(part, Trees)
-            else load_trees(part, self.checkpoint, report=lambda summary: print_summary(summary, to_stderr=True))
-            for part in (data if mixed and data else [Source(data, options=self._format, reading=self._reading)])
+            else load_trees(part.with_defaults(*self._defaults), self.checkpoint, report=report)
+            for part in (data if mixed else [data if isinstance(data, Source) else Source(data)])
         ]
 
     def _eval_table(self, data: Any) -> Any:
         if isinstance(data, dict):
             return {name: self._eval_table(part) for name, part in data.items()}
         return data if isinstance(data, Dataset) and "tree_ids" in data.column_names else join(self._trees(data))[0]
-
-
-def _with_adapters(model: Any, config: LoraConfig | None, seed: int) -> Any:
-    base = base_model(model)
-    if base.config.model_type not in MODEL_TYPES or not hasattr(base, "lm_head"):
-        raise UsageError(
-            f"{type(base).__name__} is not Gemma 4's published class, and its adapter would load there as all zeros."
-            " Load the model with AutoModelForImageTextToText."
-        )
-    if base.dtype == torch.float16:
-        raise UsageError("The model is in fp16, in which Gemma 4 overflows. Load it in bfloat16 or float32.")
-    if not isinstance(model, PeftModel):
-        torch.manual_seed(seed)
-        return add_adapters(model, config or LoraConfig(r=16, lora_alpha=32))
-    if config is not None:
-        raise UsageError("The model has an adapter already. Leave peft_config out.")
-    check_config(model.active_peft_config)
-    for name, weight in base.named_parameters():
-        if weight.requires_grad and name.startswith(("lm_head", "model.language_model.embed_tokens")):
-            raise UsageError(f"{name} is trainable, but the head and the embeddings must stay frozen.")
-    return model
 
 
 def _names_one_of(name: Any, datasets: Any) -> bool:

@@ -7,7 +7,8 @@ from datasets import Dataset
 from gemma4_ft import FormatOptions, Gemma4Error, Source, convert_data
 from gemma4_ft.encode.checkpoint import Checkpoint
 from gemma4_ft.train.batching import Batches
-from gemma4_ft.train.data import load_trees, split
+from gemma4_ft.train.data import load_trees
+from gemma4_ft.train.split import split
 from tests.support.conversations import records, write_jsonl
 
 
@@ -69,3 +70,14 @@ def test_an_epoch_shows_each_conversation_as_often_as_its_weight():
         counts = [sorted(seen[row] for row in range(start, start + 8)) for start in (0, 8, 16)]
         assert counts == [[1] * 8, [2] * 4 + [3] * 4, [0] * 6 + [1] * 2]
     assert epochs[0] != epochs[1]
+
+
+def test_files_in_the_home_folder_are_known_for_what_they_are(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    data, seen = write_jsonl(tmp_path / "data.jsonl", [{"prompt": "Tide?", "completion": "Low."}]), set()
+    for name in ("tide", "wind"):
+        write_jsonl(tmp_path / "tools.jsonl", [{"name": name}])
+        seen.add(load(data, tools="~/tools.jsonl")[0].fingerprint)
+    assert len(seen) == 2
+    convert_data(data, tmp_path / "tokens", "tiny")
+    assert len(load("~/tokens")[0].table) == 1

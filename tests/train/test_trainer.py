@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
-from gemma4_ft import Gemma4Error, Gemma4Trainer, MemoryOptions, convert_data
+from gemma4_ft import FormatOptions, Gemma4Error, Gemma4Trainer, MemoryOptions, Source, convert_data
 from gemma4_ft.encode.checkpoint import Checkpoint
 from gemma4_ft.train.compute.weights import bitsandbytes
 from gemma4_ft.train.model import load_model
@@ -191,3 +191,22 @@ from gemma4_ft import train_recipe
 train_recipe("demo", ["trainer.max_steps=1", "quantize=4bit"])
 """
     subprocess.run([sys.executable, "-c", script], check=True, cwd=tmp_path)
+
+
+def test_a_source_without_options_of_its_own_takes_the_trainers(tmp_path):
+    brief, rows = FormatOptions(system="Be brief."), CHATS[:1]
+    sources = [Source(rows, 2), Source(rows, options=FormatOptions())]
+    trainer = Gemma4Trainer("tiny", config(tmp_path), train_dataset=sources, format=brief)
+    texts = [trainer.processing_class.decode(ids) for ids in trainer.train_dataset["tree_ids"]]
+    assert ["Be brief." in text for text in texts] == [True, False]
+    with pytest.raises(Gemma4Error, match="above 0"):
+        Source(rows, -1)
+
+
+def test_a_named_model_is_loaded_in_the_precision_that_the_script_asks_for(tmp_path):
+    def trainer(dtype):
+        return Gemma4Trainer("tiny", config(tmp_path, model_init_kwargs={"dtype": dtype}), train_dataset=CHATS)
+
+    assert [trainer(dtype).model.dtype for dtype in (torch.bfloat16, "float32")] == [torch.bfloat16, torch.float32]
+    with pytest.raises(Gemma4Error, match="bfloat16 or float32"):
+        trainer("float16")
