@@ -22,7 +22,7 @@ _PUBLIC_TEXT = ("precision", "quantize", "lr_scheduler_type", "optim", "target_m
 def model_card(served: Served, kind: str, name: str, projector: bool, **facts: Any) -> str:
     base = served.checkpoint.name
     hub_name = None if Path(base).is_dir() or base == TINY else base
-    recipe, history = served.recipe.model_dump(mode="json"), served.run.history()
+    recipe = served.recipe.model_dump(mode="json")
     settings = _public({key: recipe[key] for key in _RECIPE_KEYS})
     settings |= {section: _public(recipe[section]) for section in ("lora", "trainer")}
     environment = Environment(
@@ -37,7 +37,7 @@ def model_card(served: Served, kind: str, name: str, projector: bool, **facts: A
         unified=projector and served.checkpoint.config["model_type"] == "gemma4_unified",
         recipe=_yaml({"model": hub_name or "BASE_MODEL", **settings, "format": _format(asdict(served.options))}),
         sources=list(_sources(served)),
-        losses=[entry["eval_loss"] for entry in history if "eval_loss" in entry],
+        losses=served.run.held_out_losses(),
         duties=list(commands.client_duties(served)),
         vllm=commands.vllm_command(served, name),
         vllm_adapter=commands.vllm_adapter_command(served, name, hub_name or "BASE_MODEL"),

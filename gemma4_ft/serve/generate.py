@@ -14,15 +14,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from gemma4_ft.encode.tokenizer import Tokenizer
 from gemma4_ft.encode.tree import common_length
 from gemma4_ft.format.control import STOPS
 from gemma4_ft.serve.cache import ATTENTION, Cache, Reading, States, cached_attention
-from gemma4_ft.train.compute.decoder import first_shared_layer
+from gemma4_ft.train.compute.decoder import first_shared_layer, per_layer_inputs
 from gemma4_ft.train.compute.engine import base_model
 from gemma4_ft.train.compute.layers import fast_forwards
+from gemma4_ft.train.compute.swaps import swap_attention, swap_forwards
 from gemma4_ft.train.memory import free_memory
 
 _CHUNK = 512  # prompt tokens in a pass
@@ -50,7 +51,6 @@ class Generator:
         config = self.decoder.config
         self._kinds, self._shared_from = list(config.layer_types), first_shared_layer(config)
         self._windows = [config.sliding_window if kind == "sliding_attention" else None for kind in self._kinds]
-        self._per_layer = bool(getattr(config, "hidden_size_per_layer_input", 0))
         self._known: tuple[np.ndarray, States] = np.zeros(0, np.int64), {}
 
     def complete(
@@ -115,9 +115,7 @@ class Generator:
         decoder, positions, sources = self.decoder, cache.positions(ids.shape[1]), {}
         hidden = decoder.embed_tokens(ids.to(self.device))
         rotations = {kind: decoder.rotary_emb(hidden, positions, kind) for kind in set(self._kinds)}
-        if self._per_layer:
-            table_ids = ids.to(decoder.embed_tokens_per_layer.weight.device)
-            per_layer = decoder.project_per_layer_inputs(hidden, decoder.get_per_layer_inputs(table_ids, None))
+        per_layer = per_layer_inputs(decoder, ids, hidden)
         shared: UserDict[str, Any] = UserDict()
         for index, kind in enumerate(self._kinds[:layers]):
             if own := index < self._shared_from:
@@ -127,7 +125,7 @@ class Generator:
                 attention_mask=Reading(cache, sources[kind], own, self._windows[index]),
                 position_embeddings=rotations[kind],
                 shared_kv_states=shared,
-                **({"per_layer_input": per_layer[:, :, index]} if self._per_layer else {}),
+                **({} if per_layer is None else {"per_layer_input": per_layer[:, :, index]}),
             )
         cache.advance(ids.shape[1])
         return hidden
@@ -160,11 +158,7 @@ class Generator:
     @contextmanager
     def _installed(self) -> Iterator[None]:
         config, narrow = self.decoder.config, self.model.lm_head.weight.dtype == torch.bfloat16
-        AttentionInterface.register(ATTENTION, cached_attention)
         with ExitStack() as undo, torch.no_grad(), torch.autocast(self.device.type, torch.bfloat16, enabled=narrow):
-            undo.callback(setattr, config, "_attn_implementation", config._attn_implementation)
-            config._attn_implementation = ATTENTION
-            for module, forward in fast_forwards(self.decoder):
-                undo.callback(setattr, module, "forward", module.forward)
-                module.forward = forward
+            swap_attention(config, ATTENTION, cached_attention, undo)
+            swap_forwards(fast_forwards(self.decoder), undo)
             yield

@@ -7,24 +7,21 @@ block of rows, is in memory at a time.
 import json
 import shutil
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import torch
-from peft import get_peft_model
 from peft.tuners.lora.layer import LoraLayer, ParamWrapper
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
-from gemma4_ft.encode.checkpoint import TINY, Checkpoint
+from gemma4_ft.encode.checkpoint import Checkpoint
 from gemma4_ft.encode.media import TOWERS
 from gemma4_ft.errors import Gemma4Error
-from gemma4_ft.train.adapters import ADAPTER_FILE, saved_config
-from gemma4_ft.train.compute.weights import bitsandbytes
-from gemma4_ft.train.model import empty_model, load_config
-from gemma4_ft.train.tiny import write_tiny_weights
+from gemma4_ft.train.adapters import ADAPTER_FILE, add_saved_adapters, saved_config
+from gemma4_ft.train.model import empty_model, load_config, weights_folder
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
@@ -120,12 +117,8 @@ def _patch(file: IO[bytes], dtype: torch.dtype, delta: Tensor, magnitude: Tensor
 def _updates(checkpoint: Checkpoint, folder: Path) -> dict[str, _Update]:
     """By the base's tensor names. Targets, ranks and scales are PEFT's own reading of the adapter's configuration."""
     config, model = saved_config(folder), empty_model(load_config(checkpoint, frozenset(TOWERS)), torch.float32)
-    bitsandbytes()
-    try:
-        with torch.device("meta"):
-            get_peft_model(model, replace(config, base_model_name_or_path=None))
-    except ValueError as error:
-        raise Gemma4Error(f"The adapter in {folder} does not fit {checkpoint.name}. Check the base model.") from error
+    with torch.device("meta"):
+        add_saved_adapters(model, folder)
     updates = {}
     for path, module in model.named_modules():
         if not isinstance(module, LoraLayer):
@@ -146,9 +139,7 @@ def _updates(checkpoint: Checkpoint, folder: Path) -> dict[str, _Update]:
 
 
 def _weight_files(checkpoint: Checkpoint) -> list[Path]:
-    folder = checkpoint.with_weights()
-    if checkpoint.name == TINY and not Path(TINY).is_dir():
-        write_tiny_weights(folder)
+    folder = weights_folder(checkpoint)
     names = [_SINGLE]
     if (folder / _INDEX).exists():
         names = sorted(set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values()))

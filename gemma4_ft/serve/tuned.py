@@ -1,15 +1,12 @@
 """Load a run's model with its adapter."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
-from peft import get_peft_model
 
 from gemma4_ft.errors import Gemma4Error
 from gemma4_ft.serve.served import Served
-from gemma4_ft.train.adapters import load_adapter_weights, saved_config, targeted_towers
-from gemma4_ft.train.compute.weights import bitsandbytes
+from gemma4_ft.train.adapters import add_saved_adapters, load_adapter_weights, saved_config, targeted_towers
 from gemma4_ft.train.model import choose_dtype, load_model
 from gemma4_ft.train.placement import place
 
@@ -20,11 +17,7 @@ def load_tuned(served: Served, quantize: bool | None = None) -> Any:
     config = saved_config(folder)
     dtype = choose_dtype(served.recipe.precision, device, served.checkpoint)
     model = load_model(served.checkpoint, dtype, targeted_towers(config.target_modules))
-    bitsandbytes()
-    try:
-        model = get_peft_model(model, replace(config, base_model_name_or_path=None))
-    except ValueError as error:
-        raise Gemma4Error(f"The adapter does not fit {served.checkpoint.name}. Check the base model.") from error
+    model = add_saved_adapters(model, folder)
     load_adapter_weights(model, folder)
     try:
         place(model, device, bool(served.recipe.quantize) if quantize is None else quantize)

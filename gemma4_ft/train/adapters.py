@@ -142,6 +142,15 @@ def saved_config(folder: Path) -> LoraConfig:
     return replace(LoraConfig.from_pretrained(str(folder)), inference_mode=False, init_lora_weights=True)
 
 
+def add_saved_adapters(model: Any, folder: Path) -> Any:
+    """Wrap the model as plain PEFT would for this adapter. Its weights are not read."""
+    bitsandbytes()
+    try:
+        return get_peft_model(model, replace(saved_config(folder), base_model_name_or_path=None))
+    except ValueError as error:
+        raise Gemma4Error(f"The adapter in {folder} does not fit this model. Check the base model.") from error
+
+
 def load_adapter_weights(model: PeftModel, folder: Path) -> None:
     """Every tensor of the file must find its place and every adapter its tensor, or it would silently stay zero."""
     saved = load_file(folder / ADAPTER_FILE)

@@ -64,7 +64,7 @@ def train_recipe(recipe: Recipe | str | Path, overrides: Sequence[str] = (), ove
                 f"The device ran out of memory. Run the same command with memory.token_budget="
                 f"{max(overview.plan.budget // 2, 16)}, or a lower memory.limit: it continues from the last checkpoint."
             ) from error
-    if losses := [entry["eval_loss"] for entry in run.history() if "eval_loss" in entry]:
+    if losses := run.held_out_losses():
         say(f"Held-out loss: {losses[0]:.4f} before training, {losses[-1]:.4f} after.")
     if recipe.show_sample and overview.held_out:
         say(sample(model, overview.checkpoint, overview.held_out[0]))

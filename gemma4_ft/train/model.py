@@ -33,11 +33,17 @@ def empty_model(config: Any, dtype: torch.dtype) -> Any:
         return AutoModelForImageTextToText.from_config(config, dtype=dtype)
 
 
-def load_model(checkpoint: Checkpoint, dtype: torch.dtype, media: frozenset[str] = frozenset()) -> Any:
-    """The multimodal class on the CPU, so that adapters keep the published names. A missing tensor is an error."""
-    config, folder = load_config(checkpoint, media), checkpoint.with_weights()
+def weights_folder(checkpoint: Checkpoint) -> Path:
+    """Download the weights, or make those of `tiny`, unless they are there."""
+    folder = checkpoint.with_weights()
     if checkpoint.name == TINY and not Path(TINY).is_dir():
         write_tiny_weights(folder)
+    return folder
+
+
+def load_model(checkpoint: Checkpoint, dtype: torch.dtype, media: frozenset[str] = frozenset()) -> Any:
+    """The multimodal class on the CPU, so that adapters keep the published names. A missing tensor is an error."""
+    config, folder = load_config(checkpoint, media), weights_folder(checkpoint)
     if not any(folder.glob("*.safetensors")):
         raise Gemma4Error(f"{checkpoint.name} has no weights (*.safetensors). Download the whole checkpoint.")
     verbosity = logging.get_verbosity()

@@ -84,6 +84,9 @@ class Run:
         write_text(self._record, json.dumps(record, ensure_ascii=False) + "\n")
         write_text(self.folder / "recipe.yaml", f"# gemma4-ft recipe, format {FORMAT_VERSION}\n{recipe.to_yaml()}")
 
+    def held_out_losses(self) -> list[float]:
+        return [entry["eval_loss"] for entry in self.history() if "eval_loss" in entry]
+
     def history(self) -> list[dict[str, float]]:
         return [json.loads(line) for line in self.metrics.read_text("utf-8").splitlines()]
 

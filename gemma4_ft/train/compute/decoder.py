@@ -31,7 +31,7 @@ def run_pass(model: Any, tree_pass: Pass, stack: Stack, towers: Towers, recomput
         host_ids = torch.from_numpy(tree_pass.ids)[None]
         current = _on_device(tree_pass, device)
         hidden = towers.merge(decoder.embed_tokens(current.ids[None]), current.media)
-        per_layer = _per_layer_inputs(decoder, host_ids, hidden)
+        per_layer = per_layer_inputs(decoder, host_ids, hidden)
         positions, plans, scoring = current.positions[None], current.attention, current.scoring
         rotations = {kind: decoder.rotary_emb(hidden, positions, kind) for kind in plans}
 
@@ -65,7 +65,7 @@ def run_pass(model: Any, tree_pass: Pass, stack: Stack, towers: Towers, recomput
         return token_losses(hidden, weight, scoring.targets.token, config.final_logit_softcapping)
 
 
-def _per_layer_inputs(decoder: Any, host_ids: Tensor, embeddings: Tensor) -> Tensor | None:
+def per_layer_inputs(decoder: Any, host_ids: Tensor, embeddings: Tensor) -> Tensor | None:
     if not getattr(decoder.config, "hidden_size_per_layer_input", 0):
         return None
     ids = host_ids.to(decoder.embed_tokens_per_layer.weight.device)

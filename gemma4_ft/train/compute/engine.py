@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from peft import PeftModel
 from torch import Tensor, nn
-from transformers import AttentionInterface
 
 from gemma4_ft.train.compute import attention, kernels
 from gemma4_ft.train.compute.decoder import run_pass, to_device
-from gemma4_ft.train.compute.layers import Forward, fast_forwards
+from gemma4_ft.train.compute.layers import fast_forwards
 from gemma4_ft.train.compute.stack import Stack
+from gemma4_ft.train.compute.swaps import swap_attention, swap_forwards
 from gemma4_ft.train.media.forwards import tower_forwards
 from gemma4_ft.train.media.towers import Towers
 from gemma4_ft.train.plan.passes import Pass, StepPlan
@@ -51,14 +51,10 @@ class Engine:
     @contextmanager
     def _installed(self, model: Any, plan: StepPlan) -> Iterator[None]:
         decoder = model.model.language_model
-        AttentionInterface.register(attention.NAME, attention.tree_attention)
-        with ExitStack() as undo:
-            undo.enter_context(kernels.compiled(self.compile))
-            undo.callback(setattr, decoder.config, "_attn_implementation", decoder.config._attn_implementation)
-            decoder.config._attn_implementation = attention.NAME
-            _swap_forward(model, partial(_forward, model, Towers(model, plan), self.recomputed), undo)
-            for module, forward in (*fast_forwards(decoder), *tower_forwards(model, plan, undo)):
-                _swap_forward(module, forward, undo)
+        with ExitStack() as undo, kernels.compiled(self.compile):
+            swap_attention(decoder.config, attention.NAME, attention.tree_attention, undo)
+            whole = model, partial(_forward, model, Towers(model, plan), self.recomputed)
+            swap_forwards([whole, *fast_forwards(decoder), *tower_forwards(model, plan, undo)], undo)
             yield
 
 
@@ -72,15 +68,6 @@ def _call(model: nn.Module, current: Pass, stack: Stack) -> Tensor:
 
 def _forward(model: Any, towers: Towers, recomputed: int, tree_pass: Pass, stack: Stack, **_: Any) -> Tensor:
     return run_pass(model, tree_pass, stack, towers, recomputed)
-
-
-def _swap_forward(module: nn.Module, forward: Forward, undo: ExitStack) -> None:
-    attributes = vars(module)
-    if "forward" in attributes:
-        undo.callback(attributes.__setitem__, "forward", attributes["forward"])
-    else:
-        undo.callback(attributes.pop, "forward")
-    attributes["forward"] = forward
 
 
 def _sync(model: nn.Module, last: bool) -> AbstractContextManager[Any]:

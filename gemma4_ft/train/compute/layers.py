@@ -1,6 +1,6 @@
 """Faster forwards, with the same results, for the small modules inside a decoder layer."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -10,9 +10,8 @@ from torch import Tensor, nn
 
 from gemma4_ft.train.compute import kernels
 from gemma4_ft.train.compute.experts import experts_forward
+from gemma4_ft.train.compute.swaps import Forward
 from gemma4_ft.train.compute.weights import dense, is_quantized
-
-Forward = Callable[..., Any]
 
 
 def fast_forwards(decoder: Any) -> Iterator[tuple[nn.Module, Forward]]:

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers import AttentionInterface
 
-from gemma4_ft.train.compute.layers import Forward
+from gemma4_ft.train.compute.swaps import Forward, swap_attention
 from gemma4_ft.train.media.towers import tower_adapters, tower_layers
 from gemma4_ft.train.plan.passes import StepPlan
 
@@ -31,10 +30,7 @@ def tower_forwards(model: Any, plan: StepPlan, undo: ExitStack) -> Iterator[tupl
                 if getattr(module, "use_clipped_linears", False):
                     yield module, partial(_clipped, module.linear, [getattr(module, name).item() for name in _BOUNDS])
             if kind == "image" and weight.dtype == torch.bfloat16:
-                config = model.model.vision_tower.config
-                AttentionInterface.register(_ATTENTION, _patch_attention)
-                undo.callback(setattr, config, "_attn_implementation", config._attn_implementation)
-                config._attn_implementation = _ATTENTION
+                swap_attention(model.model.vision_tower.config, _ATTENTION, _patch_attention, undo)
 
 
 def _clipped(linear: Any, bounds: list[float], x: Tensor) -> Tensor:
