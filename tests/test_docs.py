@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from gemma4_ft.files import bundled
-from gemma4_ft.train.recipe import load_recipe
+from gemma4_ft.train.recipe_files import load_recipe
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -5,7 +5,8 @@ import click
 
 from gemma4_ft.errors import Gemma4Error
 from gemma4_ft.report.findings import printable
-from gemma4_ft.train.recipe import bundled_names, load_recipe, recipe_schema
+from gemma4_ft.train.recipe import recipe_schema
+from gemma4_ft.train.recipe_files import bundled_names, load_recipe
 
 
 def _print_schema(context: click.Context, _: click.Parameter, wanted: bool) -> None:

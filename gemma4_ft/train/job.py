@@ -25,7 +25,8 @@ from gemma4_ft.train.checkpoints import saving
 from gemma4_ft.train.model import load_model
 from gemma4_ft.train.overview import Overview, adapt, load_data, start_folder
 from gemma4_ft.train.placement import place
-from gemma4_ft.train.recipe import Recipe, load_recipe
+from gemma4_ft.train.recipe import Recipe
+from gemma4_ft.train.recipe_files import load_recipe
 from gemma4_ft.train.run import Run
 from gemma4_ft.train.sample import sample
 from gemma4_ft.train.trainer import Gemma4Trainer
@@ -41,7 +42,7 @@ def train_recipe(recipe: Recipe | str | Path, overrides: Sequence[str] = (), ove
     """Train, or continue the same job from its last checkpoint. Every process of a launcher calls this."""
     recipe = recipe if isinstance(recipe, Recipe) else load_recipe(recipe, overrides)
     run, args = Run(recipe.output), _arguments(recipe)
-    run.check_folder()
+    run.check_folder(start_folder(recipe))
     overview = _overview(recipe, args)
     say = _speaker(args)
     say("\n".join(overview.lines()), file=sys.stderr)

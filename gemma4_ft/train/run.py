@@ -64,8 +64,12 @@ class Run:
         """Oldest first."""
         return checkpoints_in(self.folder)
 
-    def check_folder(self) -> None:
-        """A run never writes among other people's files."""
+    def check_folder(self, start: Path | None) -> None:
+        """A run never writes among other people's files, nor over the adapter that it starts from."""
+        if start and start.resolve().is_relative_to(self.folder.resolve()):
+            raise UsageError(
+                f"lora.start_from lies in {self.folder}, which this run would replace. Set another output."
+            )
         if self.folder.is_file() or (not self._record.exists() and any(self.folder.glob("[!.]*"))):
             raise UsageError(f"{self.folder} exists and is not a run. Set output to a new or empty folder.")
 

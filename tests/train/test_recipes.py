@@ -6,11 +6,11 @@ import jsonschema
 import pytest
 import yaml
 
-from gemma4_ft import MemoryOptions, parse_completion, plan_recipe, train_recipe
+from gemma4_ft import Gemma4Error, MemoryOptions, parse_completion, plan_recipe, train_recipe
 from gemma4_ft.files import bundled
 from gemma4_ft.train.callbacks import Progress
 from gemma4_ft.train.memory import GIB
-from gemma4_ft.train.recipe import bundled_names, load_recipe
+from gemma4_ft.train.recipe_files import bundled_names, load_recipe
 from gemma4_ft.train.run import Run
 from tests.support.models import SIZES, relative_error
 from tests.support.runs import learned, write_recipe
@@ -62,6 +62,9 @@ def test_a_run_starts_from_an_earlier_adapter(tmp_path):
         "trainer.learning_rate=1e-5",
     ]
     assert 0 < relative_error(learned(train_recipe(recipe, overrides).folder), learned(first.folder)) < 0.05
+    with pytest.raises(Gemma4Error, match="would replace"):
+        train_recipe(recipe, overrides[:1], overwrite=True)
+    assert first.finished
 
 
 @pytest.mark.parametrize(
@@ -112,6 +115,22 @@ def test_yaml_is_read_as_people_write_it(tmp_path):
     assert (recipe.format.thinking, recipe.format.system) == ("off", "Note: be brief")
     assert recipe.trainer == {"learning_rate": 5e-5, "max_grad_norm": 0.3}
     assert recipe.data[0].path == str(tmp_path / "train.jsonl")
+
+
+def test_a_key_that_stands_twice_is_refused_and_an_empty_section_changes_nothing(tmp_path):
+    text = "extends: chat-31b\ntrainer:\n  # max_steps: 3\nlora: &shape {r: 4}\nmemory:\n"
+    (path := tmp_path / "mine.yaml").write_text(text)
+    assert load_recipe(path).trainer == load_recipe("chat-31b").trainer
+    path.write_text(text + "lora: {alpha: 8}\n")
+    with pytest.raises(Gemma4Error, match=r"mine\.yaml:6 .* lora is set twice"):
+        load_recipe(path)
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    recipe = load_recipe("demo", ["model=~/base", "output=~/run", "lora.start_from=~/old", "media_root=~"])
+    paths = recipe.model, recipe.output, recipe.lora.start_from, recipe.media_root
+    assert paths == tuple(str(tmp_path / name) for name in ("base", "run", "old", ""))
 
 
 def test_the_schema_accepts_the_bundled_files_and_refuses_a_misspelt_key(cli):
