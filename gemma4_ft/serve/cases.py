@@ -1,9 +1,9 @@
 """The steps to evaluate: each one's prompt as a server would build it, and what the data says comes next."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import cache
 from itertools import chain
 from os import PathLike
 from pathlib import Path
@@ -15,14 +15,15 @@ from gemma4_ft.encode.store import read_manifest
 from gemma4_ft.errors import Gemma4Error, UsageError
 from gemma4_ft.findings import Notes
 from gemma4_ft.format.control import THOUGHT_OPEN
-from gemma4_ft.format.options import FormatOptions
 from gemma4_ft.format.render import Style, render_prompt, render_steps
 from gemma4_ft.pipeline.job import Job, Prepared
 from gemma4_ft.pipeline.media import has_media
-from gemma4_ft.pipeline.stream import attempt
+from gemma4_ft.pipeline.stream import Outcome, attempt
 from gemma4_ft.pipeline.summary import InvalidData, Summary
 from gemma4_ft.read import ReadOptions, Record, decode_record, read_records
 from gemma4_ft.serve.served import Served, serving_style
+
+Numbered = tuple[int, Record]
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,43 +83,53 @@ def _add_held_out(cases: Cases, served: Served, changes: dict[str, Json], limit:
     sources = iter(recipe.eval_data if isinstance(recipe.eval_data, list) else recipe.data)
     for part in parts:
         source, wanted = next(each for each in sources if each.path == part["name"]), set(part["records"])
-        job = Job(served.checkpoint, FormatOptions(**part["format"] | changes), recipe.reading_of(source))
-        first, media = len(cases.trained), cases.with_media
-        _add(cases, job, (pair for pair in _records(source.path) if pair[0] in wanted), limit)
-        whole = not changes and cases.with_media == media and len(cases.trained) != limit
-        if whole and _trained_tokens(cases.trained[first:]) != part["trained_tokens"]:
+        options, reading = served.run.options_of(part), ReadOptions(tuple(source.where), source.map)
+        records = [pair for pair in _records(served.run.locate(source.path)) if pair[0] in wanted]
+        if _has_changed(Job(served.checkpoint, options, reading), records, part["trained_tokens"]):
             raise Gemma4Error(
-                f"{source.path} or its tools have changed since training, so the held-out rows are no longer known."
+                f"{source.path} has changed since training, so the held-out rows are no longer known."
                 " Restore it, or name the data: gemma4-ft eval RUN DATA"
             )
+        _add(cases, Job(served.checkpoint, replace(options, **changes), reading), records, limit)
 
 
-def _records(data: Any) -> Iterator[tuple[int, Record]]:
+def _has_changed(job: Job, records: Iterable[Numbered], trained_tokens: dict[str, int]) -> bool:
+    """All held-out rows count, under the options of training, whatever part of them is then evaluated."""
+    kept = [outcome.value for _, outcome in _outcomes(job, records) if outcome.value]
+    if job.options.overlong == "drop" and any(has_media(each.conversation) for each in kept):
+        return False  # which steps were dropped depends on the media, which is not opened here
+    return _trained_tokens([each.steps for each in kept]) != trained_tokens
+
+
+def _records(data: Any) -> Iterator[Numbered]:
     if isinstance(data, str | PathLike) and read_manifest(Path(data)):
         raise UsageError(f"{data} is converted data, which has no messages. Name raw data: gemma4-ft eval RUN DATA")
     return enumerate(read_records(data))
 
 
-def _add(cases: Cases, job: Job, records: Iterator[tuple[int, Record]], limit: int | None) -> None:
-    reader = Job(job.checkpoint, replace(job.options, max_length=None), job.reading, tokenize=False)  # opens no media
-    for number, record in records:
+def _add(cases: Cases, job: Job, records: Iterable[Numbered], limit: int | None) -> None:
+    for record, outcome in _outcomes(job, records):
         if len(cases.trained) == limit:
             return
-        outcome = attempt(partial(_prepare, reader, job), number, record)
         cases.summary.add(outcome)
-        if outcome.status == "kept" and outcome.value is None:
+        if outcome.value and has_media(outcome.value.conversation):
             cases.with_media += 1
-        elif outcome.value is not None:
+        elif outcome.value:
             cases.steps += _steps(job, outcome.value, len(cases.trained), f"{record.file}:{record.line}")
             cases.trained.append(outcome.value.steps)
 
 
-def _prepare(reader: Job, job: Job, number: int, record: Record, notes: Notes) -> Prepared | None:
-    prepared = reader.check(decode_record(record), notes)
-    if notes.rejected or has_media(prepared.conversation):
-        return None
-    job.render(prepared, notes)
-    return prepared
+def _outcomes(job: Job, records: Iterable[Numbered]) -> Iterator[tuple[Record, Outcome[Prepared]]]:
+    reader = Job(job.checkpoint, replace(job.options, max_length=None), job.reading, tokenize=False)  # opens no media
+
+    def prepare(number: int, record: Record, notes: Notes) -> Prepared | None:
+        prepared = reader.check(decode_record(record), notes)
+        if notes.rejected:
+            return None
+        job.render(prepared, notes)
+        return prepared
+
+    return ((record, attempt(prepare, number, record)) for number, record in records)
 
 
 def _steps(job: Job, prepared: Prepared, number: int, place: str) -> Iterator[Case]:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tarfile
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -90,6 +91,8 @@ def install_llama_cpp() -> Path | None:
 
 
 def _install_converter() -> None:
+    if find_spec("pip") is None:
+        raise Gemma4Error("The converter is fetched with pip, which this environment lacks. Run: uv pip install pip")
     with TemporaryDirectory() as scratch, atomic(_converter_folder()) as folder:
         wanted = Path(scratch, "requirements.txt")
         wanted.write_text(f"{_SOURCE}=={_VERSION} --hash=sha256:{_SHA256}\n", "utf-8")

@@ -44,7 +44,7 @@ class Served:
         self.recipe, self.sources = self.run.recipe, self.run.record["data"]
         if not self.run.finished:
             raise Gemma4Error(f"{self.run.folder} has no adapter yet. Run its `gemma4-ft train` command to finish it.")
-        self.checkpoint = Checkpoint(model or self.recipe.model)
+        self.checkpoint = Checkpoint(model or self.run.locate(self.recipe.model))
         self.thinking = any(THINKING in source["counts"] for source in self.sources) if thinking is None else thinking
 
     @property

@@ -1,6 +1,8 @@
 """A run folder: what was trained, and whether a command may continue it."""
 
 import json
+from dataclasses import replace
+from glob import glob
 from pathlib import Path
 
 from gemma4_ft.conversation import Json
@@ -58,7 +60,17 @@ class Run:
     @property
     def formats(self) -> list[FormatOptions]:
         """The options with which each training source was really converted."""
-        return [FormatOptions(**source["format"]) for source in self.record["data"]]
+        return [self.options_of(source) for source in self.record["data"]]
+
+    def options_of(self, source: dict[str, Json]) -> FormatOptions:
+        options = FormatOptions(**source["format"])
+        return replace(options, tools=options.tools and self.locate(options.tools))
+
+    def locate(self, name: str) -> str:
+        """A relative path of the recipe that leads nowhere from here starts from where the run was trained."""
+        folder = Path(self.record.get("working_folder", "."))
+        here, there = ((root / name).exists() or glob(name, root_dir=root) for root in (Path(), folder))  # noqa: PTH207
+        return str(folder / name) if there and not here else name
 
     def checkpoints(self) -> list[Path]:
         """Oldest first."""
@@ -77,6 +89,7 @@ class Run:
         """Record a new run, or make sure that the one in the folder is the same job."""
         recipe = recipe.model_copy(update={"trainer": {k: v for k, v in recipe.trainer.items() if k != "hub_token"}})
         record = {"format_version": FORMAT_VERSION, "recipe": recipe.model_dump(mode="json"), **facts}
+        record["working_folder"] = str(Path.cwd())
         if self._record.exists() and (self.finished or self.checkpoints()):
             if overwrite:
                 discard([*self.checkpoints(), *([self.adapter] if self.finished else [])], self.folder)

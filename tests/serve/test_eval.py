@@ -113,7 +113,22 @@ def test_held_out_rows_are_refused_once_the_data_has_changed(cli, learnt, tmp_pa
     run, source = shutil.copytree(learnt.folder, tmp_path / "run"), learnt.recipe.data[0].path
     (tmp_path / "new.jsonl").write_text("".join(Path(source).read_text().splitlines(keepends=True)[1:]))
     (run / "run.json").write_text((run / "run.json").read_text().replace(source, str(tmp_path / "new.jsonl")))
-    assert "changed since training" in cli("eval", run).stderr
+    for flags in ([], ["--limit", 1], ["--thinking", "off"]):
+        assert "changed since training" in cli("eval", run, *flags).stderr
+
+
+def test_a_run_with_relative_paths_is_used_from_any_folder(cli, checkpoint, tmp_path, monkeypatch):
+    shutil.copytree(checkpoint("tiny"), tmp_path / "project" / "models" / "base")
+    monkeypatch.chdir(tmp_path / "project")
+    write_jsonl(Path("data.jsonl"), [chat_record(f"day {number}", "go") for number in range(4)])
+    write_jsonl(Path("tools.jsonl"), [{"name": "tide"}])
+    keys = ["model=models/base", "data=data*.jsonl", "format.tools=tools.jsonl", "output=run", "trainer.max_steps=1"]
+    assert cli("train", "chat", *keys).exit_code == 0
+    monkeypatch.chdir(tmp_path)
+    assert "1 step of 1 conversation" in cli("eval", "project/run", "--max-new-tokens", 2).stdout
+    assert "Tools: tide." in cli("chat", "project/run", input="").stderr
+    assert cli("export", "project/run", "-o", "out").exit_code == 0
+    assert "models/base" not in Path("out/README.md").read_text()
 
 
 def test_unusable_records_stop_eval_or_are_counted(cli, learnt, server, tmp_path):
