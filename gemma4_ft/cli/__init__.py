@@ -9,7 +9,8 @@ import click
 
 from gemma4_ft.errors import Gemma4Error
 from gemma4_ft.pipeline.summary import InvalidData
-from gemma4_ft.report.findings import print_summary, printable
+from gemma4_ft.report.findings import print_summary
+from gemma4_ft.report.text import printable
 
 _COMMANDS = ("validate", "convert", "inspect", "train", "eval", "chat", "export")
 

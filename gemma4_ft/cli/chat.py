@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from gemma4_ft.errors import Gemma4Error
-from gemma4_ft.report.findings import printable
+from gemma4_ft.report.text import printable
 
 if TYPE_CHECKING:
     from gemma4_ft.serve.chat import Chat

@@ -7,8 +7,8 @@ import click
 from gemma4_ft.cli.options import read_options
 from gemma4_ft.errors import UsageError
 from gemma4_ft.report.evaluation import evaluation_lines, write_evaluation
-from gemma4_ft.report.findings import printable
 from gemma4_ft.report.page import check_replaceable
+from gemma4_ft.report.text import printable
 
 _COUNT = click.IntRange(1)
 

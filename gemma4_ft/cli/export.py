@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from gemma4_ft.report.findings import printable
+from gemma4_ft.report.text import printable
 from gemma4_ft.serve.export import KINDS, export_run
 from gemma4_ft.serve.llama_cpp import TYPES, install_llama_cpp
 

@@ -7,7 +7,8 @@ import click
 from gemma4_ft.cli.options import format_options, model_option, read_options, workers_option
 from gemma4_ft.errors import UsageError
 from gemma4_ft.pipeline.inspection import Inspector
-from gemma4_ft.report.findings import print_summary, printable
+from gemma4_ft.report.findings import print_summary
+from gemma4_ft.report.text import printable
 
 
 @click.command("inspect")

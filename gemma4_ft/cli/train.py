@@ -4,7 +4,7 @@ import os
 import click
 
 from gemma4_ft.errors import Gemma4Error
-from gemma4_ft.report.findings import printable
+from gemma4_ft.report.text import printable
 from gemma4_ft.train.recipe import recipe_schema
 from gemma4_ft.train.recipe_files import bundled_names, load_recipe
 

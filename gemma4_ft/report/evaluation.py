@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gemma4_ft.conversation import Json
-from gemma4_ft.report.findings import plural, printable
 from gemma4_ft.report.page import write_page
+from gemma4_ft.report.text import plural, printable
 
 _SHARES = {
     "stops": "Stops",

@@ -1,7 +1,6 @@
 """Findings in the terminal, grouped by code so that any amount of bad data gives about one screen."""
 
 import os
-import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -9,6 +8,7 @@ import click
 
 from gemma4_ft.findings import Finding
 from gemma4_ft.pipeline.summary import Summary
+from gemma4_ft.report.text import plural, printable
 
 EXAMPLES = 6
 """How many findings of each code a summary needs to keep for this view."""
@@ -16,8 +16,6 @@ EXAMPLES = 6
 _IN_FULL, _LONGEST_MESSAGE = 8, 600
 _COLOURS = {"error": "red", "warning": "yellow"}
 _STATUSES = {"kept": "usable", "rejected": "rejected", "dropped": "dropped", "filtered": "left out by --where"}
-# Controls, line separators, direction overrides and surrogates.
-_UNPRINTABLE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class Group(NamedTuple):
@@ -25,15 +23,6 @@ class Group(NamedTuple):
 
     examples: list[Finding]
     total: int
-
-
-def printable(text: str) -> str:
-    """Text whose control characters are shown instead of obeyed."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def grouped(summary: Summary) -> list[Group]:

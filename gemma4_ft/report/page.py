@@ -11,7 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from gemma4_ft.errors import UsageError
 from gemma4_ft.files import write_text
-from gemma4_ft.report.findings import plural, printable
+from gemma4_ft.report.text import plural, printable
 
 
 def check_replaceable(target: Path) -> None:

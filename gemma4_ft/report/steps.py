@@ -11,7 +11,7 @@ from gemma4_ft.encode.media import Item
 from gemma4_ft.format.control import MARKS, SPELLED, SPELLINGS
 from gemma4_ft.format.render import Span
 from gemma4_ft.pipeline.inspection import RecordView
-from gemma4_ft.report.findings import plural, printable
+from gemma4_ft.report.text import plural, printable
 
 STATUS_NOTES = {
     "rejected": "This record has errors, so it is not trained.",

@@ -6,8 +6,9 @@ from rich.console import Console
 from rich.text import Text
 
 from gemma4_ft.pipeline.inspection import RecordView
-from gemma4_ft.report.findings import finding_lines, printable
+from gemma4_ft.report.findings import finding_lines
 from gemma4_ft.report.steps import STATUS_NOTES, Block, shown_steps
+from gemma4_ft.report.text import printable
 
 _ROLE_COLOURS = {"thought": "magenta", "call": "cyan"}
 _PIECE_STYLES = {"text": "", "token": "bold", "spelled": "not dim underline yellow", "note": "italic"}

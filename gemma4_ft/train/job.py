@@ -17,7 +17,8 @@ from gemma4_ft.encode.checkpoint import Checkpoint
 from gemma4_ft.errors import Gemma4Error, UsageError
 from gemma4_ft.files import atomic
 from gemma4_ft.report.curves import write_curves
-from gemma4_ft.report.findings import print_summary, printable
+from gemma4_ft.report.findings import print_summary
+from gemma4_ft.report.text import printable
 from gemma4_ft.train.adapters import load_adapter_weights, save_adapter
 from gemma4_ft.train.arguments import RECIPE_DEFAULTS, WARMUP_SHARE, check_recipe_fields
 from gemma4_ft.train.callbacks import MetricsFile, Progress, SaveOnSignal
