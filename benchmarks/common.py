@@ -17,10 +17,10 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 WORKLOADS = ("instruct", "chat", "tools", "shared_tools", "agent", "reasoning")
-GIB = 1 << 30
+GIB, MB = 1 << 30, 1_000_000
 
 
 @cache
@@ -49,6 +49,24 @@ def workload(name: str) -> list[dict[str, Any]]:
     rows = [json.loads(line) for line in (test_data() / "workloads" / f"{name}.jsonl").read_bytes().splitlines()]
     random.Random(0).shuffle(rows)
     return rows
+
+
+class Usage(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    peak_mb: float
+    """Of the largest process."""
+
+
+def run(*arguments: Any) -> Usage:
+    """Run `gemma4-ft` in a process of its own."""
+    started = time.perf_counter()
+    command = [sys.executable, "-m", "gemma4_ft", *map(str, arguments)]
+    child = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    _, status, usage = os.wait4(child.pid, 0)
+    if status:
+        raise SystemExit(f"This failed: {' '.join(command)}")
+    return Usage(time.perf_counter() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / MB)
 
 
 def device() -> Any:

@@ -5,7 +5,6 @@ python -m benchmarks.convert [peers] [cores] [commands]
 
 import json
 import os
-import subprocess
 import sys
 import sysconfig
 import time
@@ -15,11 +14,9 @@ from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
-from benchmarks.common import WORKLOADS, published, quiet, scratch, table, test_data, workload
+from benchmarks.common import MB, WORKLOADS, published, quiet, run, scratch, table, test_data, workload
 from gemma4_ft import convert_data
 from gemma4_ft.encode.checkpoint import Checkpoint
-
-MB = 1_000_000
 
 
 def write(name: str, rows: Any) -> Path:
@@ -98,17 +95,6 @@ def peers() -> Iterator[Sequence[str]]:
         yield name, f"{size:.1f}", f"{size / ours:.1f}", ratios[0], ratios[1] if ratios[1:] else "not installed"
 
 
-def run(*arguments: Any) -> tuple[float, float]:
-    """Seconds, and the peak megabytes of the largest process."""
-    started = time.perf_counter()
-    command = [sys.executable, "-m", "gemma4_ft", *map(str, arguments)]
-    child = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    _, status, usage = os.wait4(child.pid, 0)
-    if status:
-        raise SystemExit(f"This failed: {' '.join(command)}")
-    return time.perf_counter() - started, usage.ru_maxrss * 1024 / MB
-
-
 def repeated(source: Path, megabytes: int) -> Path:
     content, path = source.read_bytes(), scratch() / "large.jsonl"
     with path.open("wb") as file:
@@ -120,7 +106,7 @@ def cores() -> Iterator[Sequence[str]]:
     mixed = write("mixed", [row for name in WORKLOADS for row in workload(name)])
     for megabytes in (50, 250):
         command = ("convert", repeated(mixed, megabytes), "-m", published("E2B"), "--overwrite")
-        (one, _), (two, peak) = (run(*command, "--workers", n, "-o", scratch() / f"cores{n}") for n in (1, 2))
+        (one, *_), (two, _, peak) = (run(*command, "--workers", n, "-o", scratch() / f"cores{n}") for n in (1, 2))
         outputs = [[part.read_bytes() for part in sorted((scratch() / f"cores{n}").glob("*.parquet"))] for n in (1, 2)]
         yield (
             str(megabytes),
@@ -139,12 +125,18 @@ def commands() -> Iterator[Sequence[str]]:
         paths.append(scratch() / f"{name}-large.jsonl")
         paths[-1].write_bytes(content * (20 * MB // len(content)))
     model, out = ("-m", published("E2B"), "--workers", 1), ("-o", scratch() / "out", "--overwrite", "--skip-invalid")
-    yield "validate", *(f"{run('validate', path, '--workers', 1)[0]:.1f}" for path in paths)
-    yield "validate --model", *(f"{run('validate', path, *model)[0]:.1f}" for path in paths)
-    yield "inspect --html", *(f"{run('inspect', path, '--html', scratch() / 'page.html')[0]:.1f}" for path in paths)
+    yield "validate", *(f"{run('validate', path, '--workers', 1).seconds:.1f}" for path in paths)
+    yield "validate --model", *(f"{run('validate', path, *model).seconds:.1f}" for path in paths)
+    yield (
+        "inspect --html",
+        *(f"{run('inspect', path, '--html', scratch() / 'page.html').seconds:.1f}" for path in paths),
+    )
     for kind in ("tokens", "tree", "steps", "messages", "text"):
         out = ("-o", scratch() / f"out-{kind}", *out[2:])
-        yield f"convert --to {kind}", *(f"{run('convert', path, *model, '--to', kind, *out)[0]:.1f}" for path in paths)
+        yield (
+            f"convert --to {kind}",
+            *(f"{run('convert', path, *model, '--to', kind, *out).seconds:.1f}" for path in paths),
+        )
 
 
 def main() -> None:

@@ -11,7 +11,6 @@ import argparse
 import json
 import math
 import random
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean
@@ -20,32 +19,19 @@ from typing import Any
 import numpy as np
 import soundfile
 import torch
-from datasets import Dataset
 from PIL import Image
-from transformers import AutoConfig, AutoProcessor, PrinterCallback, TrainerCallback
-from trl import SFTTrainer
+from transformers import AutoConfig, AutoProcessor
 
-from benchmarks import common
-from benchmarks.common import device, machine, published, scratch, table, test_data, workload
+from benchmarks.common import clock, device, machine, published, scratch, table, test_data, workload
 from benchmarks.shapes import Shape, random_model
-from benchmarks.sides import arguments, restored, with_adapters
-from gemma4_ft import FormatOptions, Gemma4Trainer, ReadOptions, read_conversations
-from gemma4_ft.encode import store
+from benchmarks.sides import Timing, restored, time_ours, time_trl, with_adapters
+from gemma4_ft import FormatOptions, ReadOptions, read_conversations
 from gemma4_ft.encode.tree import MASKED, Tree, build_tree
 from gemma4_ft.findings import Notes
 from gemma4_ft.format.clean import clean_record
 from gemma4_ft.pipeline.job import Job
-from gemma4_ft.train.batching import plan_loader
-from gemma4_ft.train.data import Trees
 
 Batch = dict[str, torch.Tensor]
-Result = tuple[float, float]
-"""Seconds for an optimizer step after the first, which warms up, and the loss of the first."""
-
-
-def clock() -> float:
-    """With OMP_NUM_THREADS=1 it counts the CPU time of all threads, which other work on the machine hardly moves."""
-    return time.process_time() if device().type == "cpu" and torch.get_num_threads() == 1 else common.clock()
 
 
 def image_rows(count: int) -> list[Any]:
@@ -81,12 +67,7 @@ def cut_model(shape: Shape) -> Any:
         tower.num_hidden_layers = math.ceil(tower.num_hidden_layers * share)
     for name in ("image_token_id", "audio_token_id", "video_token_id"):
         setattr(config, name, getattr(whole, name) % shape.vocabulary)
-    model = random_model(config, torch.bfloat16, device())
-    for module in model.model.audio_tower.modules():  # `random_model` leaves their vectors unset
-        if isinstance(module, torch.nn.LayerNorm):
-            module.reset_parameters()
-    model.model.audio_tower.output_proj.bias.zero_()
-    return model
+    return random_model(config, torch.bfloat16, device())
 
 
 def collate(processor: Any, pairs: Sequence[tuple[Any, Tree]], vocabulary: int) -> Batch:
@@ -107,55 +88,7 @@ def collate(processor: Any, pairs: Sequence[tuple[Any, Tree]], vocabulary: int) 
     return {name: tensor.to(device()) for name, tensor in batch.items()}
 
 
-def time_trainer(trainer: Any) -> Result:
-    marks = []
-
-    class Stopwatch(TrainerCallback):
-        def on_step_end(self, *_: Any, **__: Any) -> None:
-            marks.append(clock())
-
-    trainer.add_callback(Stopwatch())
-    trainer.remove_callback(PrinterCallback)
-    trainer.train()
-    return fmean(np.diff(marks)), trainer.state.log_history[0]["loss"]
-
-
-def time_ours(model: Any, processor: Any, trees: Sequence[Tree], size: int, name: str) -> Result:
-    batches = np.arange(len(trees)).reshape(-1, size).tolist()
-
-    class InOrder(Gemma4Trainer):
-        def get_train_dataloader(self) -> Any:
-            return plan_loader(self.train_dataset, batches, self.layout, self._processor)
-
-    writer = store.TableWriter(folder := scratch() / name, "tree")
-    for number, tree in enumerate(trees):
-        writer.write(store.tree_rows(number, tree))
-    writer.close()
-    data = [Trees(name, Dataset.from_file(str(folder / store.TREE_FILE)), 1.0, {}, "")]
-    with restored(model):
-        return time_trainer(InOrder(model, arguments(len(batches)), train_dataset=data, processing_class=processor))
-
-
-def time_trl(model: Any, processor: Any, steps: Sequence[list[Batch]]) -> Result:
-    """TRL has no collator for audio, so it is handed finished batches of both kinds."""
-
-    class InOrder(SFTTrainer):
-        def get_batch_samples(self, _: Any, __: int, device: Any) -> Any:
-            batches = [dict(batch) for batch in steps[self.state.global_step]]
-            return batches, self._get_num_items_in_batch(batches, device)
-
-        def _send_telemetry(self) -> None:
-            pass
-
-    settings = {"bf16": True, "max_length": None, "gradient_checkpointing": False, "per_device_train_batch_size": 1}
-    settings |= {"gradient_accumulation_steps": len(steps[0]), "dataset_kwargs": {"skip_prepare_dataset": True}}
-    data = Dataset.from_list([{"input_ids": [0], "labels": [0]}] * len(steps[0]))
-    with restored(model):
-        args = arguments(len(steps), **settings)
-        return time_trainer(InOrder(model, args, train_dataset=data, processing_class=processor))
-
-
-def time_plain(model: Any, steps: Sequence[list[Batch]]) -> Result:
+def time_plain(model: Any, steps: Sequence[list[Batch]]) -> Timing:
     """A bare loop, which runs the head only where some row of the batch has a label."""
     marks, losses = [], []
     with restored(model):
@@ -176,7 +109,7 @@ def time_plain(model: Any, steps: Sequence[list[Batch]]) -> Result:
             optimizer.step()
             optimizer.zero_grad()
             marks.append(clock())
-    return fmean(np.diff(marks)), losses[0]
+    return Timing(fmean(np.diff(marks)), 0, 0, losses)
 
 
 def measure(model: Any, shape: Shape, name: str, size: int, steps: int, batch_sizes: list[int]) -> Iterator[list[str]]:
@@ -188,16 +121,18 @@ def measure(model: Any, shape: Shape, name: str, size: int, steps: int, batch_si
         tree = build_tree(prepared.steps)
         pairs.append((clean_record(prepared.conversation), replace(tree, ids=tree.ids % shape.vocabulary)))
 
-    ours, loss = time_ours(model, processor, [tree for _, tree in pairs], size, name)
-    yield [name, "gemma4-ft", f"{ours:.2f}", "", f"{loss:.3f}"]
     grouped = [sorted(pairs[at : at + size], key=lambda pair: len(pair[1].ids)) for at in range(0, len(pairs), size)]
+    ours, _ = time_ours(model, processor, [[tree for _, tree in step] for step in grouped])
+    yield [name, "gemma4-ft", f"{ours.seconds:.2f}", "", f"{ours.losses[0]:.3f}"]
     for rows in batch_sizes:
         batches = [
             [collate(processor, s[at : at + rows], shape.vocabulary) for at in range(0, size, rows)] for s in grouped
         ]
-        for side in ("TRL", "transformers"):
-            seconds, loss = time_trl(model, processor, batches) if side == "TRL" else time_plain(model, batches)
-            yield [name, f"{side}, batches of {rows}", f"{seconds:.2f}", f"{seconds / ours:.2f}", f"{loss:.3f}"]
+        # TRL has no collator for audio, so it is handed finished batches of both kinds.
+        trl = time_trl(model, processor, batches, 1, 0, collate=lambda one: dict(one[0]))
+        for side, theirs in (("TRL", trl), ("transformers", time_plain(model, batches))):
+            figures = f"{theirs.seconds:.2f}", f"{theirs.seconds / ours.seconds:.2f}", f"{theirs.losses[0]:.3f}"
+            yield [name, f"{side}, batches of {rows}", *figures]
 
 
 def main() -> None:

@@ -95,6 +95,11 @@ def random_model(config: Any, dtype: torch.dtype, device: torch.device | str = "
         elif weight.ndim > 1:
             for part in weight.view(-1).split(len(block) - 100_003 * (number % 97 + 1)):
                 part.copy_(block[-len(part) :])
+        elif name.endswith("bias"):
+            weight.zero_()
         elif "q_norm" in name:
             weight.fill_(0.1)  # Gemma 4 does not scale attention scores, so ones would saturate the softmax
+    for module in model.modules():
+        if isinstance(module, torch.nn.LayerNorm):
+            module.reset_parameters()
     return model

@@ -1,10 +1,11 @@
 """One timed training run for each side, through its real trainer, on the same model with the same adapters."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
+from tempfile import mkdtemp
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,8 @@ from gemma4_ft.encode.tree import MASKED, Tree, build_tree
 from gemma4_ft.findings import Notes
 from gemma4_ft.pipeline.job import Job
 from gemma4_ft.train.adapters import add_adapters
+from gemma4_ft.train.batching import plan_loader
+from gemma4_ft.train.data import Trees
 
 Row = dict[str, list[int]]
 
@@ -112,13 +115,12 @@ def time_ours(
     model: Any, tokenizer: Any, steps: Sequence[Sequence[Tree]], memory: MemoryOptions | None = None, **settings: Any
 ) -> tuple[Timing, Gemma4Trainer]:
     """`steps` holds the conversations of each optimizer step."""
-    from gemma4_ft.train.batching import plan_loader
 
     class InOrder(Gemma4Trainer):
         def get_train_dataloader(self) -> Any:
             ends = np.cumsum([len(step) for step in steps]).tolist()
             batches = [list(range(end - len(step), end)) for end, step in zip(ends, steps, strict=True)]
-            return plan_loader(self.train_dataset, batches, self.layout)
+            return plan_loader(self.train_dataset, batches, self.layout, self._processor)
 
     data = _as_data([tree for step in steps for tree in step])
     with restored(model):
@@ -130,14 +132,22 @@ def time_ours(
 
 
 def time_trl(
-    model: Any, tokenizer: Any, steps: Sequence[Sequence[Row]], batch: int, checkpointing: int, **settings: Any
+    model: Any,
+    tokenizer: Any,
+    steps: Sequence[Sequence[Any]],
+    batch: int,
+    checkpointing: int,
+    collate: Callable[[list[Any]], Any] | None = None,
+    **settings: Any,
 ) -> Timing:
     """Each optimizer step takes its rows `batch` at a time. Every `checkpointing`-th layer is recomputed, or none."""
 
     class InOrder(SFTTrainer):
         def get_batch_samples(self, _: Any, __: int, device: Any) -> Any:
             rows = sorted(steps[self.state.global_step], key=lambda row: len(row["input_ids"]))
-            batches = [self.data_collator(rows[start : start + batch]) for start in range(0, len(rows), batch)]
+            batches = [
+                (collate or self.data_collator)(rows[start : start + batch]) for start in range(0, len(rows), batch)
+            ]
             return batches, self._get_num_items_in_batch(batches, device)
 
         def _send_telemetry(self) -> None:
@@ -165,10 +175,6 @@ def time_trl(
 
 
 def _as_data(trees: Sequence[Tree]) -> Any:
-    from tempfile import mkdtemp
-
-    from gemma4_ft.train.data import Trees
-
     folder = Path(mkdtemp(dir=scratch())) / "trees"
     writer = store.TableWriter(folder, "tree")
     for number, tree in enumerate(trees):

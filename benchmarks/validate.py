@@ -1,33 +1,24 @@
 """Start-up time, throughput, memory and scaling of `gemma4-ft validate` on one core, without a model.
 
-    GEMMA4_FT_TEST_DATA=FOLDER python benchmarks/validate.py [start] [speed] [turns] [memory]
+    GEMMA4_FT_TEST_DATA=FOLDER python -m benchmarks.validate [start] [speed] [turns] [memory]
 
 The workloads are the files of FOLDER/workloads, repeated. Times are the CPU seconds of the whole process.
 """
 
 import json
-import os
-import subprocess
 import sys
-import tempfile
 from itertools import count
 from pathlib import Path
 
-MB = 1_000_000
+from benchmarks.common import MB, Usage, run, scratch, test_data
 
 
-def validate(path: Path, *flags: str) -> tuple[float, float]:
-    """CPU seconds and peak megabytes."""
-    command = [sys.executable, "-m", "gemma4_ft", "validate", str(path), "--workers", "1", *flags]
-    child = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    _, status, usage = os.wait4(child.pid, 0)
-    if status:
-        sys.exit(f"This failed: {' '.join(command)}")
-    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / MB
+def validate(path: Path, *flags: str) -> Usage:
+    return run("validate", path, "--workers", 1, *flags)
 
 
 def workloads() -> list[Path]:
-    return sorted(Path(os.environ["GEMMA4_FT_TEST_DATA"], "workloads").glob("*.jsonl"))
+    return sorted((test_data() / "workloads").glob("*.jsonl"))
 
 
 def repeat(workload: Path, target: Path, size: int, mark: str = "") -> None:
@@ -43,13 +34,13 @@ def repeat(workload: Path, target: Path, size: int, mark: str = "") -> None:
 
 def start(path: Path) -> None:
     path.write_text(json.dumps({"prompt": "Is 91 prime?", "completion": "No."}))
-    print(f"start: {min(validate(path)[0] for _ in range(5)):.2f} s")
+    print(f"start: {min(validate(path).cpu_seconds for _ in range(5)):.2f} s")
 
 
 def speed(path: Path) -> None:
     for workload in workloads():
         repeat(workload, path, 50 * MB)
-        seconds = min(validate(path)[0] for _ in range(2))
+        seconds = min(validate(path).cpu_seconds for _ in range(2))
         print(f"{workload.stem}: {path.stat().st_size / MB / seconds:.1f} MB/s")
 
 
@@ -66,19 +57,18 @@ def turns(path: Path) -> None:
                 {"role": "assistant", "content": "Done."},
             ]
         path.write_text(json.dumps({"messages": messages, "tools": tools}))
-        print(f"one conversation of {length:,} turns: {validate(path)[0]:.2f} s")
+        print(f"one conversation of {length:,} turns: {validate(path).cpu_seconds:.2f} s")
 
 
 def memory(path: Path) -> None:
     """The hard case: short records, a warning on every one, and all of them printed."""
     for size in (100, 1000):
         repeat(next(each for each in workloads() if each.stem == "instruct"), path, size * MB, mark="<turn|>")
-        seconds, peak = validate(path, "--json")
+        _, seconds, peak = validate(path, "--json")
         print(f"{size:,} MB with --json and a warning on every row: peak {peak:.0f} MB, {seconds:.1f} s")
 
 
 if __name__ == "__main__":
     parts = {part.__name__: part for part in (start, speed, turns, memory)}
-    with tempfile.TemporaryDirectory() as folder:
-        for name in sys.argv[1:] or parts:
-            parts[name](Path(folder, "data.jsonl"))
+    for name in sys.argv[1:] or parts:
+        parts[name](scratch() / "data.jsonl")
