@@ -123,6 +123,12 @@ def _resident(field: str) -> int:
     return int(Path("/proc/self/status").read_text().partition(field)[2].split()[0]) * 1024
 
 
+def release_memory() -> None:
+    """Give back what the last side has freed, or the next would plan as if the machine were full."""
+    gc.collect()
+    ctypes.CDLL("libc.so.6").malloc_trim(0)
+
+
 @contextmanager
 def peak_memory(sampled: bool = False) -> Iterator[SimpleNamespace]:
     """`.bytes` is the peak above the start: allocated memory on a GPU, and resident memory on a CPU (Linux).
@@ -131,7 +137,7 @@ def peak_memory(sampled: bool = False) -> Iterator[SimpleNamespace]:
     """
     import torch
 
-    gc.collect()
+    release_memory()
     peak = SimpleNamespace(bytes=0)
     if torch.cuda.is_available():
         torch.cuda.reset_peak_memory_stats()
@@ -140,7 +146,6 @@ def peak_memory(sampled: bool = False) -> Iterator[SimpleNamespace]:
         peak.bytes = torch.cuda.max_memory_allocated() - before
         return
     if not sampled:
-        ctypes.CDLL("libc.so.6").malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")
         before = _resident("VmRSS:")
         yield peak

@@ -16,7 +16,7 @@ from transformers import PrinterCallback, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 from trl.chat_template_utils import get_training_chat_template
 
-from benchmarks.common import clock, peak_memory, scratch
+from benchmarks.common import clock, peak_memory, release_memory, scratch
 from gemma4_ft import FormatOptions, Gemma4Trainer, MemoryOptions
 from gemma4_ft.encode import store
 from gemma4_ft.encode.tree import MASKED, Tree, build_tree
@@ -109,6 +109,7 @@ def restored(model: Any) -> Iterator[None]:
         for weight, before in adapters:
             weight.data, weight.grad = before, None
         model.gradient_checkpointing_disable()
+        release_memory()
 
 
 def time_ours(
