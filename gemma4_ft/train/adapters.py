@@ -139,14 +139,15 @@ def has_expert_adapters(model: Any) -> bool:
 def saved_config(folder: Path) -> LoraConfig:
     if not (folder / ADAPTER_FILE).is_file() or not (folder / "adapter_config.json").is_file():
         raise UsageError(f"{folder} holds no adapter. Name a run folder, or the adapter folder inside it.")
-    return replace(LoraConfig.from_pretrained(str(folder)), inference_mode=False, init_lora_weights=True)
+    config = LoraConfig.from_pretrained(str(folder))
+    return replace(config, inference_mode=False, init_lora_weights=True, base_model_name_or_path=None)
 
 
 def add_saved_adapters(model: Any, folder: Path) -> Any:
     """Wrap the model as plain PEFT would for this adapter. Its weights are not read."""
     bitsandbytes()
     try:
-        return get_peft_model(model, replace(saved_config(folder), base_model_name_or_path=None))
+        return get_peft_model(model, saved_config(folder))
     except ValueError as error:
         raise Gemma4Error(f"The adapter in {folder} does not fit this model. Check the base model.") from error
 

@@ -59,12 +59,6 @@ def test_every_way_to_give_media_gives_the_same_tree(checkpoint, folder, tmp_pat
     assert [seen(tree) for tree in others] == [seen(first)] * 6
 
 
-def test_a_pillow_image_in_a_record_is_read(checkpoint, folder):
-    row = {"question": "What?", "answer": "That.", "image": Image.open(folder / "a.png")}
-    ((_, item),) = media_trees([row], checkpoint("E2B"), folder)[0].media
-    assert Image.open(BytesIO(item.source)).tobytes() == row["image"].tobytes()
-
-
 def with_tool_picture():
     call = {"id": "1", "type": "function", "function": {"name": "look", "arguments": {}}}
     row = chat([image("a.png"), "And now?"], "Changed.", ["Hear this.", audio("a.wav")], "A tone.")

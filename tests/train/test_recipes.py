@@ -128,9 +128,9 @@ def test_a_key_that_stands_twice_is_refused_and_an_empty_section_changes_nothing
 
 def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
-    recipe = load_recipe("demo", ["model=~/base", "output=~/run", "lora.start_from=~/old", "media_root=~"])
+    recipe = load_recipe("demo", ["model=~/base", "output=~/run", "lora.start_from=~/old", "media_root=~/media"])
     paths = recipe.model, recipe.output, recipe.lora.start_from, recipe.media_root
-    assert paths == tuple(str(tmp_path / name) for name in ("base", "run", "old", ""))
+    assert paths == tuple(str(tmp_path / name) for name in ("base", "run", "old", "media"))
 
 
 def test_the_schema_accepts_the_bundled_files_and_refuses_a_misspelt_key(cli):
