@@ -1,0 +1,56 @@
+"""What a release stored opens in every later one. `stored/N` was written by the first release of format version N.
+
+Never write those files again. A new version gets a new folder, from the commands in `stored/1/made-by.sh`.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from datasets import load_dataset
+
+from gemma4_ft import Gemma4Error, train_recipe
+from gemma4_ft.encode import store
+from gemma4_ft.train import run
+from tests.support.models import relative_error
+from tests.support.runs import learned
+
+STORED = Path(__file__).parent / "stored"
+
+
+@pytest.fixture(autouse=True, params=range(1, max(store.FORMAT_VERSION, run.FORMAT_VERSION) + 1))
+def release(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED / str(request.param), tmp_path / "project"))
+
+
+@pytest.mark.parametrize("data", ["data.jsonl", "tokens", "tree"])
+def test_stored_data_and_its_recipe_train_the_stored_adapter(data):
+    again = train_recipe("run/recipe.yaml", [f"data={data}", "output=again"])
+    assert relative_error(learned(again.folder), learned(Path("run"))) < 1e-3
+
+
+def test_stored_tokens_open_in_datasets_and_pass_the_audit(cli):
+    assert set(load_dataset("tokens", split="train")["record"]) == set(range(8))
+    assert cli("validate", "tokens", "--strict").exit_code == 0
+
+
+def test_a_stored_checkpoint_continues_to_the_stored_adapter(cli):
+    finished = learned(Path("run"))
+    shutil.rmtree("run/adapter")
+    assert "Continuing from run/checkpoint-1" in cli("train", "run/recipe.yaml").stderr
+    assert relative_error(learned(Path("run")), finished) < 1e-3
+
+
+def test_a_stored_run_is_evaluated_to_its_logged_loss_and_exported(cli):
+    kinds = json.loads(cli("eval", "run", "--json", "--max-new-tokens", 2).stdout)["models"]["tuned"]["loss"].values()
+    loss = sum(kind["loss"] * kind["tokens"] for kind in kinds) / sum(kind["tokens"] for kind in kinds)
+    assert loss == pytest.approx(run.Run("run").held_out_losses()[-1], rel=1e-4)
+    assert cli("export", "run", "-o", "merged").exit_code == 0
+
+
+@pytest.mark.parametrize("file", ["run/run.json", "tree/.manifest.json"])
+def test_a_later_format_asks_for_an_upgrade(file):
+    Path(file).write_text(json.dumps(json.loads(Path(file).read_text()) | {"format_version": 99}))
+    with pytest.raises(Gemma4Error, match="newer gemma4-ft"):
+        train_recipe("run/recipe.yaml", ["data=tree"])
