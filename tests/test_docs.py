@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 from pathlib import Path
+from pkgutil import resolve_name
 
 import pytest
 
@@ -65,6 +66,14 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+
+
+def test_the_calls_that_the_architecture_page_names_exist():
+    names = re.findall(
+        r"`((?:read|pipeline|format|encode|train)\.[\w.]+)`", (ROOT / "docs/architecture.md").read_text()
+    )
+    assert len(names) > 8
+    assert all(callable(resolve_name(f"gemma4_ft.{name}")) for name in names)
 
 
 def test_the_shell_completes_options(cli):
