@@ -1,8 +1,11 @@
 """What the stages say about a record. Each code is declared beside the check that raises it."""
 
-from collections import Counter
-from dataclasses import dataclass, field
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import partial
 from typing import Literal
+
+from msgspec import Struct, field
 
 from gemma4_ft.errors import Gemma4Error
 
@@ -21,7 +24,7 @@ class Code:
         return Finding(file, line, self.name, self.severity, message, self.remedy)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Finding:
     file: str
     line: int
@@ -45,14 +48,16 @@ class RecordStopped(Gemma4Error):
         return f"{self.message} {self.code.remedy}"
 
 
-@dataclass(slots=True)
-class Notes:
-    """The findings about one record, and counts of what was done to it on purpose."""
+class Notes(Struct):
+    """The findings about one record, and counts of what was done to it on purpose.
+
+    Every record has one, which may travel between processes, so it is made of types that pickle in C.
+    """
 
     file: str = "<record>"
     line: int = 1
     findings: list[Finding] = field(default_factory=list)
-    counts: Counter[str] = field(default_factory=Counter)
+    counts: dict[str, int] = field(default_factory=partial(defaultdict, int))
 
     def add(self, code: Code, message: str) -> None:
         self.findings.append(code.at(self.file, self.line, message))

@@ -8,8 +8,9 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
-from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
+
+from msgspec import Struct
 
 from gemma4_ft.findings import Notes, RecordStopped
 from gemma4_ft.read import FILTERED, Record, read_records, source_size
@@ -23,8 +24,7 @@ _CHUNK_DECODED = 128  # their size is not known, and they may hold pictures
 _SECONDS_ALONE, _MOST_WORKERS = 0.2, 16
 
 
-@dataclass(slots=True)
-class Outcome(Generic[T]):
+class Outcome(Struct, Generic[T]):
     status: Literal["kept", "rejected", "dropped", "filtered"]
     notes: Notes
     value: T | None = None
