@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gemma4_ft.conversation import Conversation
+from gemma4_ft.format.control import spell
 from gemma4_ft.format.options import Author
 from gemma4_ft.format.render import Span, Step
 
@@ -76,9 +77,9 @@ def mark_steps(
         shared, unseen = len(spans), step.message
 
 
-def whole_steps(steps: Iterable[MarkedStep]) -> Iterator[tuple[list[Span], list[Span]]]:
-    """The whole prompt and the completion of each step."""
-    spans: list[Span] = []
+def step_texts(steps: Iterable[MarkedStep]) -> Iterator[tuple[str, str]]:
+    """The whole prompt and the completion of each step, as a template would write them."""
+    texts: list[str] = []
     for step in steps:
-        spans[step.shared :] = step.spans
-        yield spans[: -step.completion_spans], spans[-step.completion_spans :]
+        texts[step.shared :] = [spell(span.text) for span in step.spans]
+        yield "".join(texts[: -step.completion_spans]), "".join(texts[-step.completion_spans :])

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from gemma4_ft.conversation import Conversation, Json, Model
-from gemma4_ft.encode.masks import whole_steps
+from gemma4_ft.encode.masks import step_texts
 from gemma4_ft.findings import Notes, RecordStopped
 from gemma4_ft.format.clean import clean_record, has_structured_results
 from gemma4_ft.format.control import SPELLED
@@ -20,8 +20,8 @@ def _steps(number: int, prepared: Prepared, notes: Notes) -> Iterator[Json]:
         _refuse_spelled_controls(step.spans)
         if placeholders := sum(span.media is not None for span in step.spans):
             notes.counts["images and audio clips written as bare placeholders"] += placeholders
-    for prompt, completion in whole_steps(prepared.steps):
-        yield {"record": number, "prompt": text_of(prompt), "completion": text_of(completion)}
+    for prompt, completion in step_texts(prepared.steps):
+        yield {"record": number, "prompt": prompt, "completion": completion}
 
 
 def _messages(number: int, prepared: Prepared, notes: Notes) -> Iterator[Json]:

@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 
 from gemma4_ft.conversation import Conversation, Json
 from gemma4_ft.encode.checkpoint import Checkpoint
-from gemma4_ft.encode.masks import whole_steps
+from gemma4_ft.encode.masks import step_texts
 from gemma4_ft.findings import Notes
 from gemma4_ft.format.clean import clean_record
 from gemma4_ft.format.options import FormatOptions
-from gemma4_ft.format.render import text_of
 from gemma4_ft.pipeline.job import Job, Prepared
 from gemma4_ft.pipeline.stream import Outcome, attempt, process
 from gemma4_ft.pipeline.summary import InvalidData, Summary
@@ -45,8 +44,7 @@ def render(record: Conversation | Json, model: str | Path, options: FormatOption
 
     data = clean_record(record) if isinstance(record, Conversation) else record
     prepared = _unwrap(attempt(prepare, 0, Record("<record>", 1, data)))
-    steps = whole_steps(prepared.steps) if prepared else ()
-    return [TextStep(text_of(prompt), text_of(completion)) for prompt, completion in steps]
+    return [TextStep(*texts) for texts in step_texts(prepared.steps)] if prepared else []
 
 
 def _unwrap(outcome: Outcome[Any]) -> Any:
