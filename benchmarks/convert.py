@@ -9,6 +9,7 @@ import sys
 import sysconfig
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from importlib.util import find_spec
 from itertools import islice, pairwise
 from pathlib import Path
@@ -35,6 +36,7 @@ def clean(name: str, *sources: str) -> Path:
     return path
 
 
+@cache
 def languages() -> dict[str, Path]:
     """Text that does not repeat. The code is Python's own library."""
     sources = islice(sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")), 150)

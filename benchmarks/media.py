@@ -22,7 +22,7 @@ import torch
 from PIL import Image
 from transformers import AutoConfig, AutoProcessor
 
-from benchmarks.common import clock, device, machine, published, scratch, table, test_data, workload
+from benchmarks.common import clock, device, machine, published, quiet, scratch, table, test_data, workload
 from benchmarks.shapes import Shape, random_model
 from benchmarks.sides import Timing, restored, time_ours, time_trl, with_adapters
 from gemma4_ft import FormatOptions, ReadOptions, read_conversations
@@ -143,6 +143,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=3, help="optimizer steps, of which the first is not timed")
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 2], help="that the baselines try")
     options = parser.parse_args()
+    quiet()
     model = with_adapters(cut_model(shape := Shape("E2B", options.layers)))
     vision, audio = model.config.vision_config.num_hidden_layers, model.config.audio_config.num_hidden_layers
     print(f"{machine()}\n{shape}; {vision} of 16 vision layers, {audio} of 12 audio layers; bf16, LoRA of rank 16")
