@@ -28,9 +28,10 @@ format: $(READY)
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix
 
-# What leans on transformers' insides, on the oldest release that is supported. It is laid over .venv, not into it.
+# What leans on transformers and datasets, on their oldest supported releases. They are laid over .venv, not into it.
 test-oldest: $(READY)
-	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target build/oldest transformers==5.17.0 huggingface-hub==1.33.0 httpx httpcore certifi
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target build/oldest \
+		transformers==5.17.0 datasets==4.7.0 huggingface-hub==1.33.0 httpx httpcore certifi requests urllib3 charset-normalizer
 	PYTHONPATH=$(CURDIR)/build/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest --quiet -p xdist.plugin \
 		--numprocesses 2 --dist loadfile -k 'not compiled' tests/train/test_{gradients,model,trainer}.py
 

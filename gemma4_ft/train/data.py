@@ -35,7 +35,7 @@ class Trees:
     fingerprint: str
 
     def column(self, name: str) -> np.ndarray:
-        return self.table.with_format("arrow").select_columns(name)[:][name].to_numpy()
+        return _column(self.table, name)
 
     def trained_tokens(self) -> Counter[str]:
         totals = np.zeros(len(Author), np.int64)
@@ -87,7 +87,12 @@ def join(parts: Sequence[Trees]) -> tuple[Dataset, np.ndarray]:
 
 
 def longest_step(tables: Iterable[Dataset]) -> int:
-    return max(int(np.max(table.with_format("numpy")["tree_longest"][:])) for table in tables)
+    return max(int(_column(table, "tree_longest").max()) for table in tables)
+
+
+def _column(table: Dataset, name: str) -> np.ndarray:
+    """Through Arrow, since the numpy format of datasets 4.7 fails beside torchvision 0.26."""
+    return table.with_format("arrow").select_columns(name)[:][name].to_numpy()
 
 
 def _check_converted(source: Source, manifest: dict[str, Json], checkpoint: Checkpoint, group_by: str | None) -> None:
