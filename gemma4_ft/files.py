@@ -1,11 +1,15 @@
 """Where the toolkit keeps things, and how it writes them: whole or not at all."""
 
+import json
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+from gemma4_ft.errors import Gemma4Error
 
 _PACKAGE = Path(__file__).parent
 
@@ -39,3 +43,10 @@ def atomic(target: Path) -> Iterator[Path]:
 def write_text(target: Path, text: str) -> None:
     with atomic(target) as path:
         path.write_text(text, "utf-8")
+
+
+def read_json(path: Path, remedy: str) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise Gemma4Error(f"{path} is not valid JSON ({error}). {remedy}") from error

@@ -50,7 +50,9 @@ def test_a_stored_run_is_evaluated_to_its_logged_loss_and_exported(cli):
 
 
 @pytest.mark.parametrize("file", ["run/run.json", "tree/.manifest.json"])
-def test_a_later_format_asks_for_an_upgrade(file):
-    Path(file).write_text(json.dumps(json.loads(Path(file).read_text()) | {"format_version": 99}))
-    with pytest.raises(Gemma4Error, match="newer gemma4-ft"):
-        train_recipe("run/recipe.yaml", ["data=tree"])
+def test_a_later_format_and_a_damaged_file_are_named_as_such(file):
+    later = json.dumps(json.loads(Path(file).read_text()) | {"format_version": 99})
+    for content, message in ((later, "newer gemma4-ft"), (later[:40], "not valid JSON")):
+        Path(file).write_text(content)
+        with pytest.raises(Gemma4Error, match=message):
+            train_recipe("run/recipe.yaml", ["data=tree"])

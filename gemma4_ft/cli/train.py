@@ -4,8 +4,9 @@ import os
 import click
 
 from gemma4_ft.errors import Gemma4Error
+from gemma4_ft.format.options import FormatOptions
 from gemma4_ft.report.text import printable
-from gemma4_ft.train.recipe import recipe_schema
+from gemma4_ft.train.recipe import Recipe, recipe_schema
 from gemma4_ft.train.recipe_files import bundled_names, load_recipe
 
 
@@ -15,7 +16,22 @@ def _print_schema(context: click.Context, _: click.Parameter, wanted: bool) -> N
         context.exit()
 
 
-@click.command("train", epilog=f"Bundled recipes: {', '.join(bundled_names())}.")
+class _Train(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """The other commands take --model and --output, so people try them here."""
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            key = error.option_name.lstrip("-").replace("-", "_")
+            key = f"format.{key}" if hasattr(FormatOptions, key) else key
+            if key.partition(".")[0] not in Recipe.model_fields:
+                raise
+            raise click.UsageError(
+                f"train takes {error.option_name} as a recipe key. Write {key}=VALUE.", ctx
+            ) from None
+
+
+@click.command("train", cls=_Train, epilog=f"Bundled recipes: {', '.join(bundled_names())}.")
 @click.argument("recipe")
 @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
 @click.option("--dry-run", is_flag=True, help="Show the data, length and memory of the job. Needs no weights.")

@@ -1,6 +1,5 @@
 """A checkpoint's small files, from a folder or the Hub, read without transformers."""
 
-import json
 import re
 from functools import cached_property
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from gemma4_ft.conversation import Json
 from gemma4_ft.errors import Gemma4Error, UsageError
+from gemma4_ft.files import read_json
 from gemma4_ft.format.options import FormatOptions
 from gemma4_ft.format.template import check_template, current_template, has_empty_thought
 
@@ -97,10 +97,7 @@ class Checkpoint:
         return path
 
     def _json(self, name: str) -> dict[str, Json]:
-        try:
-            return json.loads(self.file(name).read_bytes())
-        except ValueError as error:
-            raise Gemma4Error(f"{self.file(name)} is not valid JSON ({error}). Download it again.") from error
+        return read_json(self.file(name), "Download it again.")
 
     def _locate(self, patterns: list[str]) -> Path:
         if Path(self.name).is_dir():

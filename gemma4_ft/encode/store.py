@@ -16,6 +16,7 @@ from gemma4_ft.encode.masks import StepSize
 from gemma4_ft.encode.media_column import RUNS, cell_of, runs_of, stored_bytes
 from gemma4_ft.encode.tree import Row, Tree, tree_of_rows
 from gemma4_ft.errors import Gemma4Error
+from gemma4_ft.files import read_json
 
 FORMAT_VERSION = 1
 # `datasets` and pyarrow pass over hidden files, and would take any other JSON file in the folder for data.
@@ -161,7 +162,7 @@ def read_manifest(folder: Path) -> dict[str, Json] | None:
     """The manifest, if `folder` holds converted data."""
     if not (folder / MANIFEST).is_file():
         return None
-    manifest = json.loads((folder / MANIFEST).read_bytes())
+    manifest = read_json(folder / MANIFEST, "Convert the data again, into a new folder.")
     if manifest["format_version"] > FORMAT_VERSION:
         raise Gemma4Error(f"{folder} was written by a newer gemma4-ft. Upgrade, or convert the data again.")
     return manifest

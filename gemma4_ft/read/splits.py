@@ -12,7 +12,9 @@ from gemma4_ft.read.containers.files import is_compressed, zip_members
 from gemma4_ft.read.sources import folder_files, named_paths
 
 MIXED_SPLITS = Code(
-    "mixed-splits", "error", "Name the training files, as in 'FOLDER/train*'. 'FOLDER/**' takes all of them."
+    "mixed-splits",
+    "error",
+    "Name the training files, as in 'FOLDER/train*'. 'FOLDER/**' takes all. Unpack a .zip first.",
 )
 
 _TRAINING = frozenset({"train", "training"})

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gemma4_ft.conversation import Json
 from gemma4_ft.errors import Gemma4Error, UsageError
-from gemma4_ft.files import write_text
+from gemma4_ft.files import read_json, write_text
 from gemma4_ft.format.options import FormatOptions
 from gemma4_ft.train.checkpoints import checkpoints_in, discard
 from gemma4_ft.train.recipe import Recipe, make_recipe
@@ -48,7 +48,7 @@ class Run:
     def record(self) -> dict[str, Json]:
         if not self._record.is_file():
             raise UsageError(f"{self.folder} is not a run. Name the output folder of `gemma4-ft train`.")
-        record = json.loads(self._record.read_bytes())
+        record = read_json(self._record, "Copy the run again. Its adapter folder loads in PEFT without this file.")
         if record["format_version"] > FORMAT_VERSION:
             raise Gemma4Error(f"{self.folder} was written by a newer gemma4-ft. Upgrade to open it.")
         return record

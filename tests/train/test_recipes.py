@@ -93,6 +93,9 @@ def test_a_run_starts_from_an_earlier_adapter(tmp_path):
         ("memory.limit=lots", "like 24GB"),
         ("data=missing.jsonl", "missing.jsonl"),
         ("batch_size", "key=value"),
+        ("--model=tiny", "Write model=VALUE"),
+        ("--last-turn-only", "Write format.last_turn_only=VALUE"),
+        ("--dry-rum", "--dry-run"),
     ],
 )
 def test_pitfall_58_a_mistake_in_a_recipe_gets_one_line_and_a_way_out(cli, tmp_path, override, says):
