@@ -149,12 +149,13 @@ def time_trl(
             batches = [
                 (collate or self.data_collator)(rows[start : start + batch]) for start in range(0, len(rows), batch)
             ]
+            self.args.gradient_accumulation_steps = len(batches)  # or transformers 5.17 would wait for more
             return batches, self._get_num_items_in_batch(batches, device)
 
         def _send_telemetry(self) -> None:
             pass
 
-    # An epoch is one optimizer step, and longer than any real one, so that only the last batch ends it.
+    # An epoch is one optimizer step, with room for more batches than any real one has.
     most = max(len(step) for step in steps) + 1
     args = arguments(
         len(steps),
