@@ -114,7 +114,10 @@ class Recipe(_Section):
 
 def recipe_schema() -> dict[str, Any]:
     """JSON Schema for editors. No key is required, since a preset or the command line may give it."""
-    return {key: value for key, value in Recipe.model_json_schema().items() if key != "required"}
+    schema = Recipe.model_json_schema()
+    for section in (FormatOptions, MemoryOptions):
+        schema["$defs"][section.__name__]["additionalProperties"] = False
+    return {key: value for key, value in schema.items() if key != "required"}
 
 
 def make_recipe(settings: dict[str, Any]) -> Recipe:
