@@ -27,14 +27,14 @@ def mixed_splits(sources: Any) -> Iterator[Finding]:
         words = [_words(file) for file in files]
         has_training = any(_TRAINING.intersection(each) for each in words)
         # Without a file that is called train, dev_ops.jsonl is no split, though chats_dev.jsonl and dev/1.csv are.
-        held_out = [
+        held_out = {
             file
             for file, each in zip(files, words, strict=True)
             if _TRAINING.isdisjoint(each)
             and _HELD_OUT.intersection(each if has_training else [*each[-1:], *file.parts[:-1]])
-        ]
+        }
         if held_out and (rest := [file for file in files if file not in held_out]):
-            message = f"It holds {held_out[0]} beside {rest[0]}, so held-out data would be trained on."
+            message = f"It holds {min(held_out)} beside {rest[0]}, so held-out data would be trained on."
             yield MIXED_SPLITS.at(str(path), 1, message)
 
 
