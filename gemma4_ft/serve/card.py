@@ -50,7 +50,7 @@ def model_card(served: Served, kind: str, name: str, projector: bool, **facts: A
 
 def _sources(served: Served) -> Iterator[dict[str, Json]]:
     common = asdict(served.options)
-    for source, options in zip(served.sources, map(asdict, served.run.formats), strict=True):
+    for source, options in zip(served.sources, map(asdict, served.formats), strict=True):
         own = _format({key: value for key, value in options.items() if value != common[key]})
         yield source | {"format": ", ".join(f"{key}: {value}" for key, value in own.items())}
 

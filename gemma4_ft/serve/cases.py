@@ -24,6 +24,7 @@ from gemma4_ft.read import ReadOptions, Record, decode_record, read_records
 from gemma4_ft.serve.served import Served, serving_style
 
 Numbered = tuple[int, Record]
+Attempt = tuple[Record, Outcome[Prepared]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +63,7 @@ def load_cases(
     cases, changes = Cases(), changes or {}
     if data is not None:
         job = Job(served.checkpoint, replace(served.options, **changes), reading)
-        _add(cases, job, _records(data), limit)
+        _add(cases, job, _outcomes(job, _records(data)), limit)
     elif reading and reading != ReadOptions():
         raise UsageError("--where and --map choose from DATA. Name the data, or leave them out.")
     else:
@@ -85,17 +86,22 @@ def _add_held_out(cases: Cases, served: Served, changes: dict[str, Json], limit:
         source, wanted = next(each for each in sources if each.path == part["name"]), set(part["records"])
         options, reading = served.run.options_of(part), ReadOptions(tuple(source.where), source.map)
         records = [pair for pair in _records(served.run.locate(source.path)) if pair[0] in wanted]
-        if _has_changed(Job(served.checkpoint, options, reading), records, part["trained_tokens"]):
+        job = Job(served.checkpoint, options, reading)
+        outcomes: Iterable[Attempt] = list(_outcomes(job, records))
+        if _has_changed(job, outcomes, part["trained_tokens"]):
             raise Gemma4Error(
                 f"{source.path} has changed since training, so the held-out rows are no longer known."
                 " Restore it, or name the data: gemma4-ft eval RUN DATA"
             )
-        _add(cases, Job(served.checkpoint, replace(options, **changes), reading), records, limit)
+        if changes:
+            job = Job(served.checkpoint, replace(options, **changes), reading)
+            outcomes = _outcomes(job, records)
+        _add(cases, job, outcomes, limit)
 
 
-def _has_changed(job: Job, records: Iterable[Numbered], trained_tokens: dict[str, int]) -> bool:
+def _has_changed(job: Job, outcomes: Iterable[Attempt], trained_tokens: dict[str, int]) -> bool:
     """All held-out rows count, under the options of training, whatever part of them is then evaluated."""
-    kept = [outcome.value for _, outcome in _outcomes(job, records) if outcome.value]
+    kept = [outcome.value for _, outcome in outcomes if outcome.value]
     if job.options.overlong == "drop" and any(has_media(each.conversation) for each in kept):
         return False  # which steps were dropped depends on the media, which is not opened here
     return _trained_tokens([each.steps for each in kept]) != trained_tokens
@@ -107,8 +113,8 @@ def _records(data: Any) -> Iterator[Numbered]:
     return enumerate(read_records(data))
 
 
-def _add(cases: Cases, job: Job, records: Iterable[Numbered], limit: int | None) -> None:
-    for record, outcome in _outcomes(job, records):
+def _add(cases: Cases, job: Job, outcomes: Iterable[Attempt], limit: int | None) -> None:
+    for record, outcome in outcomes:
         if len(cases.trained) == limit:
             return
         cases.summary.add(outcome)
@@ -119,7 +125,7 @@ def _add(cases: Cases, job: Job, records: Iterable[Numbered], limit: int | None)
             cases.trained.append(outcome.value.steps)
 
 
-def _outcomes(job: Job, records: Iterable[Numbered]) -> Iterator[tuple[Record, Outcome[Prepared]]]:
+def _outcomes(job: Job, records: Iterable[Numbered]) -> Iterator[Attempt]:
     reader = Job(job.checkpoint, replace(job.options, max_length=None), job.reading, tokenize=False)  # opens no media
 
     def prepare(number: int, record: Record, notes: Notes) -> Prepared | None:

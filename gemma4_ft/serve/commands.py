@@ -70,7 +70,7 @@ def client_duties(served: Served) -> Iterator[str]:
     options = served.options
     if names := served.differing_options:
         yield f"The training sources differ in {', '.join(names)}. The export follows the one that the model saw most."
-    if any(each.tools for each in served.run.formats):
+    if any(each.tools for each in served.formats):
         yield "Training declared the tools of a file. Clients must send the same declarations, in the same order."
     if served.thinking:
         yield "Clients must send each thought back with its call, as `reasoning_content` or `reasoning`."

@@ -44,6 +44,7 @@ class Served:
         self.recipe, self.sources = self.run.recipe, self.run.record["data"]
         if not self.run.finished:
             raise Gemma4Error(f"{self.run.folder} has no adapter yet. Run its `gemma4-ft train` command to finish it.")
+        self.formats = self.run.formats
         self.checkpoint = Checkpoint(model or self.run.locate(self.recipe.model))
         self.thinking = any(THINKING in source["counts"] for source in self.sources) if thinking is None else thinking
 
@@ -51,12 +52,12 @@ class Served:
     def options(self) -> FormatOptions:
         """Those of the source that the model saw most."""
         seen = [source["weight"] * source["conversations"] for source in self.sources]
-        return self.run.formats[seen.index(max(seen))]
+        return self.formats[seen.index(max(seen))]
 
     @property
     def differing_options(self) -> list[str]:
         """Options that change the prompt and on which the sources disagree."""
-        return [name for name in _PROMPT_OPTIONS if len({getattr(each, name) for each in self.run.formats}) > 1]
+        return [name for name in _PROMPT_OPTIONS if len({getattr(each, name) for each in self.formats}) > 1]
 
     def style(self, thinking: bool) -> Style:
         options = replace(self.options, thinking="on" if thinking else "off")
