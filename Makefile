@@ -33,7 +33,7 @@ test-oldest: $(READY)
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target build/oldest \
 		transformers==5.17.0 datasets==4.7.0 huggingface-hub==1.33.0 httpx httpcore certifi requests urllib3 charset-normalizer
 	PYTHONPATH=$(CURDIR)/build/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest --quiet -p xdist.plugin \
-		--numprocesses 2 --dist loadfile -k 'not compiled' tests/test_benchmarks.py tests/train/test_{gradients,model,trainer}.py
+		--numprocesses 2 --dist loadfile -k 'not compiled' tests/test_benchmarks.py tests/engine/test_gradients.py tests/model/test_model.py tests/train/test_trainer.py
 
 test-servers: $(READY)
 	scripts/check-servers --quiet

@@ -16,10 +16,10 @@ from benchmarks.common import clock, device, published, quiet, table, workload
 from benchmarks.shapes import Shape
 from benchmarks.sides import rows_per_step, trees_of, with_adapters
 from gemma4_ft import MemoryOptions
-from gemma4_ft.train.compute import decoder, engine
-from gemma4_ft.train.memory import Footprint
-from gemma4_ft.train.plan.passes import Scoring, plan_step
-from gemma4_ft.train.setup import make_layout
+from gemma4_ft.engine import decoder, engine
+from gemma4_ft.engine.memory import Footprint
+from gemma4_ft.engine.plan.passes import Scoring, plan_step
+from gemma4_ft.engine.setup import make_layout
 
 SHAPE, NAMES = Shape("E2B", 7), ("instruct", "tools")
 

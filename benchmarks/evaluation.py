@@ -23,10 +23,10 @@ from gemma4_ft import evaluate_run, train_recipe
 from gemma4_ft.encode.tree import build_tree
 from gemma4_ft.findings import Notes
 from gemma4_ft.format.control import spell
+from gemma4_ft.generate.decoding import Generator
+from gemma4_ft.model.adapters import add_adapters
+from gemma4_ft.model.tuned import load_tuned
 from gemma4_ft.pipeline.job import Job
-from gemma4_ft.serve.generate import Generator
-from gemma4_ft.serve.tuned import load_tuned
-from gemma4_ft.train.adapters import add_adapters
 
 HEADER = ("Data", "Steps", "Prompt tokens", "New tokens", "Loop", "Ours", "Speed-up", "Same replies")
 

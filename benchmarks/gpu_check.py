@@ -21,11 +21,11 @@ from benchmarks.sides import rows_per_step, time_ours, trees_of, with_adapters
 from benchmarks.train import compare
 from gemma4_ft import MemoryOptions
 from gemma4_ft.encode.tiny import tiny_folder
+from gemma4_ft.engine.memory import Footprint
+from gemma4_ft.engine.plan.passes import plan_step
+from gemma4_ft.engine.setup import make_engine, make_layout
 from gemma4_ft.files import bundled
-from gemma4_ft.train.memory import Footprint
-from gemma4_ft.train.placement import place
-from gemma4_ft.train.plan.passes import plan_step
-from gemma4_ft.train.setup import make_engine, make_layout
+from gemma4_ft.model.placement import place
 
 ON_GPU = torch.cuda.is_available()
 NARROW = 1 if ON_GPU else 16

@@ -19,12 +19,12 @@ from benchmarks.sides import rows_per_conversation, time_ours, time_trl, trees_o
 from gemma4_ft import MemoryOptions
 from gemma4_ft.encode.masks import StepSize
 from gemma4_ft.encode.tree import Tree
-from gemma4_ft.train.compute.engine import Engine
-from gemma4_ft.train.memory import Footprint, MemoryPlan
-from gemma4_ft.train.model import empty_model
-from gemma4_ft.train.placement import place
-from gemma4_ft.train.plan.passes import plan_step
-from gemma4_ft.train.setup import make_engine, make_layout
+from gemma4_ft.engine.engine import Engine
+from gemma4_ft.engine.memory import Footprint, MemoryPlan
+from gemma4_ft.engine.plan.passes import plan_step
+from gemma4_ft.engine.setup import make_engine, make_layout
+from gemma4_ft.model.loading import empty_model
+from gemma4_ft.model.placement import place
 
 TARGETS = (("E2B", 2048, 4), ("E4B", 2048, 6), ("26B-A4B", 2048, 16), ("31B", 2048, 22), ("31B", 16384, 40))
 

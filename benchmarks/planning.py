@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from benchmarks.common import WORKLOADS, published, table, workload
 from benchmarks.shapes import VOCABULARY
 from benchmarks.sides import trees_of
-from gemma4_ft.train.plan.passes import Layout, StepPlan, plan_step
+from gemma4_ft.engine.plan.passes import Layout, StepPlan, plan_step
 
 WINDOWS = {"sliding_attention": 512, "full_attention": None}
 

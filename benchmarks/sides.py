@@ -21,10 +21,10 @@ from gemma4_ft import FormatOptions, Gemma4Trainer, MemoryOptions
 from gemma4_ft.encode import store
 from gemma4_ft.encode.tree import MASKED, Tree, build_tree
 from gemma4_ft.findings import Notes
+from gemma4_ft.model.adapters import add_adapters
 from gemma4_ft.pipeline.job import Job
-from gemma4_ft.train.adapters import add_adapters
+from gemma4_ft.recipe.data import Trees
 from gemma4_ft.train.batching import plan_loader
-from gemma4_ft.train.data import Trees
 
 Row = dict[str, list[int]]
 

@@ -18,8 +18,8 @@ from benchmarks.common import GIB, WORKLOADS, device, machine, matrix_rate, publ
 from benchmarks.shapes import Shape
 from benchmarks.sides import Row, rows_per_conversation, rows_per_step, time_ours, trees_of, with_adapters
 from gemma4_ft import MemoryOptions
-from gemma4_ft.train.compute.decoder import first_shared_layer
-from gemma4_ft.train.plan.forest import merge
+from gemma4_ft.engine.plan.forest import merge
+from gemma4_ft.model.structure import first_shared_layer
 
 ON_CPU = {"E2B": Shape("E2B"), "31B": Shape("31B", 2), "26B-A4B": Shape("26B-A4B", 3)}
 ON_GPU = {"E2B": Shape("E2B"), "31B": Shape("31B", 12), "26B-A4B": Shape("26B-A4B", 12)}

@@ -6,10 +6,13 @@ from .conversation import Result as Result
 from .conversation import System as System
 from .conversation import User as User
 from .errors import Gemma4Error as Gemma4Error
+from .evaluate.evaluation import evaluate_run as evaluate_run
+from .export.exporting import export_run as export_run
 from .findings import Finding as Finding
 from .format.options import FormatOptions as FormatOptions
 from .format.parse import parse_completion as parse_completion
 from .format.parse import parse_text as parse_text
+from .generate.chat import Chat as Chat
 from .pipeline.convert import convert_data as convert_data
 from .pipeline.inspection import Inspector as Inspector
 from .pipeline.single import read_conversations as read_conversations
@@ -18,11 +21,8 @@ from .pipeline.summary import InvalidData as InvalidData
 from .pipeline.summary import Summary as Summary
 from .pipeline.validation import validate_data as validate_data
 from .read import ReadOptions as ReadOptions
-from .serve.chat import Chat as Chat
-from .serve.evaluate import evaluate_run as evaluate_run
-from .serve.export import export_run as export_run
+from .recipe.memory_options import MemoryOptions as MemoryOptions
+from .recipe.source import Source as Source
 from .train.job import plan_recipe as plan_recipe
 from .train.job import train_recipe as train_recipe
-from .train.memory_options import MemoryOptions as MemoryOptions
-from .train.source import Source as Source
 from .train.trainer import Gemma4Trainer as Gemma4Trainer

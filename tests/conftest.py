@@ -9,6 +9,8 @@ import pytest
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the models are tiny, and tests run side by side
 
+pytest_plugins = ["tests.support.finished_runs"]
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
@@ -58,7 +60,7 @@ def checkpoint(request, tmp_path_factory):
     import torch
 
     from gemma4_ft.encode.checkpoint import Checkpoint
-    from gemma4_ft.train.model import load_model
+    from gemma4_ft.model.loading import load_model
     from tests.support.models import shrink
 
     @cache

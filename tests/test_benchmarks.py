@@ -10,7 +10,7 @@ import torch
 from transformers import AutoConfig
 
 from benchmarks.shapes import SIZES, Shape
-from gemma4_ft.train.model import empty_model
+from gemma4_ft.model.loading import empty_model
 
 
 @pytest.mark.parametrize("size", SIZES)

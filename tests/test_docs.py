@@ -10,7 +10,7 @@ from pkgutil import resolve_name
 import pytest
 
 from gemma4_ft.files import bundled
-from gemma4_ft.train.recipe_files import load_recipe
+from gemma4_ft.recipe.presets import load_recipe
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -70,7 +70,8 @@ def test_links_lead_somewhere(page):
 
 def test_the_calls_that_the_architecture_page_names_exist():
     names = re.findall(
-        r"`((?:read|pipeline|format|encode|train)\.[\w.]+)`", (ROOT / "docs/architecture.md").read_text()
+        r"`((?:read|pipeline|format|encode|recipe|model|engine|train)\.[\w.]+)`",
+        (ROOT / "docs/architecture.md").read_text(),
     )
     assert len(names) > 8
     assert all(callable(resolve_name(f"gemma4_ft.{name}")) for name in names)

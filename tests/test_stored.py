@@ -12,7 +12,7 @@ from datasets import load_dataset
 
 from gemma4_ft import Gemma4Error, train_recipe
 from gemma4_ft.encode import store
-from gemma4_ft.train import run
+from gemma4_ft.recipe import run
 from tests.support.models import relative_error
 from tests.support.runs import learned
 

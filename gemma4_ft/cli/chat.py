@@ -10,7 +10,7 @@ from gemma4_ft.errors import Gemma4Error
 from gemma4_ft.report.text import printable
 
 if TYPE_CHECKING:
-    from gemma4_ft.serve.chat import Chat
+    from gemma4_ft.generate.chat import Chat
 
 _HELP = "/think switches thinking, /undo forgets the last turn, /new starts again, /quit or Ctrl-D ends."
 
@@ -26,7 +26,7 @@ _HELP = "/think switches thinking, /undo forgets the last turn, /new starts agai
 @click.option("--model", "-m", help="Where the run's base model is now, if it has moved.")
 def command(run: Path, **settings: Any) -> None:
     """Talk to the tuned model. When it calls a tool, you type the result; nothing is executed."""
-    from gemma4_ft.serve.chat import Chat
+    from gemma4_ft.generate.chat import Chat
 
     chat = Chat(run, **settings)
     if sys.stdin.isatty():

@@ -35,7 +35,7 @@ def command(
     run: Path, data: tuple[str, ...], as_json: bool, html: Path | None, overwrite: bool, **settings: Any
 ) -> None:
     """Compare the base and the tuned model, step by step. DATA defaults to the rows that RUN held out."""
-    from gemma4_ft.serve.evaluate import evaluate_run
+    from gemma4_ft.evaluate.evaluation import evaluate_run
 
     if html:
         check_replaceable(html)

@@ -2,9 +2,9 @@ from pathlib import Path
 
 import click
 
+from gemma4_ft.export.exporting import KINDS, export_run
+from gemma4_ft.export.llama_cpp import TYPES, install_llama_cpp
 from gemma4_ft.report.text import printable
-from gemma4_ft.serve.export import KINDS, export_run
-from gemma4_ft.serve.llama_cpp import TYPES, install_llama_cpp
 
 
 def _install(context: click.Context, _: click.Parameter, wanted: bool) -> None:

@@ -5,9 +5,9 @@ import click
 
 from gemma4_ft.errors import Gemma4Error
 from gemma4_ft.format.options import FormatOptions
+from gemma4_ft.recipe.presets import bundled_names, load_recipe
+from gemma4_ft.recipe.schema import Recipe, recipe_schema
 from gemma4_ft.report.text import printable
-from gemma4_ft.train.recipe import Recipe, recipe_schema
-from gemma4_ft.train.recipe_files import bundled_names, load_recipe
 
 
 def _print_schema(context: click.Context, _: click.Parameter, wanted: bool) -> None:

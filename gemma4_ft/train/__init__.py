@@ -1,1 +1,1 @@
-"""LoRA training on prefix trees."""
+"""The trainer, and a recipe run from start to finish."""

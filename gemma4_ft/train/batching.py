@@ -9,8 +9,9 @@ from torch.utils.data import DataLoader
 
 from gemma4_ft.encode.store import tree_of
 from gemma4_ft.encode.tree import Tree
-from gemma4_ft.train.media.inputs import Processor
-from gemma4_ft.train.plan.passes import Layout, StepPlan, plan_step
+from gemma4_ft.engine.plan.passes import Layout, StepPlan, plan_step
+from gemma4_ft.engine.towers import with_inputs
+from gemma4_ft.model.processor import Processor
 
 
 def epoch_size(weights: np.ndarray) -> int:
@@ -58,6 +59,6 @@ def plan_loader(
 
     def collate(trees: list[Tree]) -> dict[str, StepPlan]:
         plan = plan_step(trees, layout)
-        return {"plan": processor.fill(plan) if processor else plan}
+        return {"plan": with_inputs(plan, processor) if processor else plan}
 
     return DataLoader(_TreeRows(table), batch_sampler=batches, collate_fn=collate, generator=torch.Generator())

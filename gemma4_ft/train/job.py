@@ -16,19 +16,19 @@ from trl import SFTConfig
 from gemma4_ft.encode.checkpoint import Checkpoint
 from gemma4_ft.errors import Gemma4Error, UsageError
 from gemma4_ft.files import atomic
+from gemma4_ft.model.adapters import load_adapter_weights, save_adapter
+from gemma4_ft.model.loading import load_model
+from gemma4_ft.model.placement import place
+from gemma4_ft.recipe.checkpoints import saving
+from gemma4_ft.recipe.presets import load_recipe
+from gemma4_ft.recipe.run import Run
+from gemma4_ft.recipe.schema import Recipe
 from gemma4_ft.report.curves import write_curves
 from gemma4_ft.report.findings import print_summary
 from gemma4_ft.report.text import printable
-from gemma4_ft.train.adapters import load_adapter_weights, save_adapter
 from gemma4_ft.train.arguments import RECIPE_DEFAULTS, WARMUP_SHARE, check_recipe_fields
 from gemma4_ft.train.callbacks import MetricsFile, Progress, SaveOnSignal
-from gemma4_ft.train.checkpoints import saving
-from gemma4_ft.train.model import load_model
 from gemma4_ft.train.overview import Overview, adapt, load_data, start_folder
-from gemma4_ft.train.placement import place
-from gemma4_ft.train.recipe import Recipe
-from gemma4_ft.train.recipe_files import load_recipe
-from gemma4_ft.train.run import Run
 from gemma4_ft.train.sample import sample
 from gemma4_ft.train.trainer import Gemma4Trainer
 

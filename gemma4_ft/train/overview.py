@@ -12,22 +12,23 @@ import torch
 
 from gemma4_ft.conversation import Json
 from gemma4_ft.encode.checkpoint import Checkpoint
+from gemma4_ft.engine.memory import GIB, Footprint, MemoryPlan, usable
+from gemma4_ft.engine.setup import capacity
+from gemma4_ft.engine.tower_memory import MediaFootprint
 from gemma4_ft.errors import UsageError
+from gemma4_ft.model.adapters import add_adapters, has_expert_adapters, lora_config, saved_config, targeted_towers
+from gemma4_ft.model.loading import choose_dtype, empty_model, load_config
+from gemma4_ft.model.structure import tower_adapters
 from gemma4_ft.pipeline.summary import Summary
-from gemma4_ft.train.adapters import add_adapters, has_expert_adapters, lora_config, saved_config, targeted_towers
+from gemma4_ft.recipe.data import Trees, join, load_trees, longest_step
+from gemma4_ft.recipe.memory_options import MemoryOptions
+from gemma4_ft.recipe.schema import DataSource, Recipe
+from gemma4_ft.recipe.source import Source
+from gemma4_ft.recipe.split import split
+from gemma4_ft.recipe.stored_media import longest_media
 from gemma4_ft.train.arguments import RECIPE_DEFAULTS
 from gemma4_ft.train.batching import epoch_size
-from gemma4_ft.train.data import Trees, join, load_trees, longest_step
-from gemma4_ft.train.media.footprint import MediaFootprint
-from gemma4_ft.train.media.stored import longest_media
-from gemma4_ft.train.media.towers import tower_adapters
-from gemma4_ft.train.memory import GIB, Footprint, MemoryPlan, usable
-from gemma4_ft.train.memory_options import MemoryOptions
-from gemma4_ft.train.model import choose_dtype, empty_model, load_config
-from gemma4_ft.train.recipe import DataSource, Recipe
-from gemma4_ft.train.setup import capacity
-from gemma4_ft.train.source import Source
-from gemma4_ft.train.split import split
+from gemma4_ft.train.ranks import launch_id
 
 _TELLING_TOKENS, _TELLING_CONVERSATIONS = 200, 10
 
@@ -68,7 +69,7 @@ def load_data(
 
     def load(source: DataSource, group_by: str | None = None) -> Trees:
         described = Source(source.path, source.weight, recipe.options_of(source), recipe.reading_of(source))
-        return load_trees(described, checkpoint, recipe.skip_invalid, group_by, report)
+        return load_trees(described, checkpoint, recipe.skip_invalid, group_by, report, launch_id())
 
     if isinstance(recipe.eval_data, float):
         seed = recipe.trainer.get("data_seed") or recipe.trainer.get("seed", 42)

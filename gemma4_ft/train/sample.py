@@ -6,8 +6,8 @@ from typing import Any
 from gemma4_ft.encode.checkpoint import Checkpoint
 from gemma4_ft.encode.store import tree_of
 from gemma4_ft.format.control import AUDIO, IMAGE, STOPS, TURN, spell
-from gemma4_ft.train.data import Trees
-from gemma4_ft.train.media.inputs import Processor
+from gemma4_ft.model.processor import Processor
+from gemma4_ft.recipe.data import Trees
 
 
 def sample(model: Any, checkpoint: Checkpoint, held_out: Trees) -> str:

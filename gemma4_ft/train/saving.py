@@ -7,8 +7,8 @@ from typing import Any
 from torch import nn
 from trl import SFTTrainer
 
-from gemma4_ft.train.adapters import load_adapter_weights, save_adapter
-from gemma4_ft.train.checkpoints import STAGING, publish, saving
+from gemma4_ft.model.adapters import load_adapter_weights, save_adapter
+from gemma4_ft.recipe.checkpoints import STAGING, publish, saving
 
 
 class AdapterSaving(SFTTrainer):

@@ -12,9 +12,9 @@ from trl import SFTConfig
 from gemma4_ft.encode.checkpoint import MODEL_TYPES, Checkpoint
 from gemma4_ft.encode.media import TOWERS
 from gemma4_ft.errors import UsageError
-from gemma4_ft.train.adapters import add_adapters, check_config, targeted_towers
-from gemma4_ft.train.compute.engine import base_model
-from gemma4_ft.train.model import choose_dtype, load_config, load_model
+from gemma4_ft.model.adapters import add_adapters, check_config, targeted_towers
+from gemma4_ft.model.loading import choose_dtype, load_config, load_model
+from gemma4_ft.model.structure import base_model
 
 _PRECISIONS = {"auto": "auto", "bfloat16": "bf16", "float32": "fp32"}
 

@@ -18,24 +18,25 @@ from transformers import AutoTokenizer
 from transformers.trainer_utils import EvalLoopOutput
 from trl import SFTConfig
 
+from gemma4_ft.engine.memory import MemoryPlan
+from gemma4_ft.engine.setup import capacity, make_engine, make_layout
+from gemma4_ft.engine.tower_memory import MediaFootprint
 from gemma4_ft.errors import Gemma4Error, UsageError
 from gemma4_ft.format.options import FormatOptions
+from gemma4_ft.model.placement import place
+from gemma4_ft.model.processor import Processor
+from gemma4_ft.model.structure import base_model
 from gemma4_ft.read import ReadOptions
+from gemma4_ft.recipe.data import Trees, join, load_trees, longest_step
+from gemma4_ft.recipe.memory_options import MemoryOptions
+from gemma4_ft.recipe.source import Source
+from gemma4_ft.recipe.stored_media import longest_media
 from gemma4_ft.report.findings import print_summary
 from gemma4_ft.train.arguments import for_tree_training
 from gemma4_ft.train.batching import Batches, plan_loader
-from gemma4_ft.train.compute.engine import base_model
-from gemma4_ft.train.data import Trees, join, load_trees, longest_step
-from gemma4_ft.train.media.footprint import MediaFootprint
-from gemma4_ft.train.media.inputs import Processor
-from gemma4_ft.train.media.stored import longest_media
-from gemma4_ft.train.memory import MemoryPlan
-from gemma4_ft.train.memory_options import MemoryOptions
-from gemma4_ft.train.placement import place
+from gemma4_ft.train.ranks import launch_id
 from gemma4_ft.train.saving import AdapterSaving
 from gemma4_ft.train.script import checkpoint_of, is_named, load_named, with_adapters
-from gemma4_ft.train.setup import capacity, make_engine, make_layout
-from gemma4_ft.train.source import Source
 
 
 class Gemma4Trainer(AdapterSaving):
@@ -192,7 +193,7 @@ class Gemma4Trainer(AdapterSaving):
         return [
             part
             if isinstance(part, Trees)
-            else load_trees(part.with_defaults(*self._defaults), self.checkpoint, report=report)
+            else load_trees(part.with_defaults(*self._defaults), self.checkpoint, report=report, launch=launch_id())
             for part in (data if mixed else [data if isinstance(data, Source) else Source(data)])
         ]
 

@@ -13,17 +13,18 @@ from safetensors.torch import load_file, save_file
 
 from gemma4_ft import read_conversations
 from gemma4_ft.encode.checkpoint import Checkpoint
+from gemma4_ft.engine.engine import Engine
+from gemma4_ft.engine.memory import Footprint, MemoryPlan
+from gemma4_ft.engine.plan.passes import Layout, plan_step
+from gemma4_ft.engine.setup import make_layout
+from gemma4_ft.engine.towers import with_inputs
 from gemma4_ft.format.clean import clean_record
-from gemma4_ft.train.adapters import add_adapters, save_adapter
-from gemma4_ft.train.compute.engine import Engine
-from gemma4_ft.train.compute.weights import is_quantized
-from gemma4_ft.train.media.inputs import Processor, batched
-from gemma4_ft.train.media.towers import MODULES, tower_modules
-from gemma4_ft.train.memory import Footprint, MemoryPlan
-from gemma4_ft.train.model import load_model
-from gemma4_ft.train.placement import place
-from gemma4_ft.train.plan.passes import Layout, plan_step
-from gemma4_ft.train.setup import make_layout
+from gemma4_ft.model.adapters import add_adapters, save_adapter
+from gemma4_ft.model.loading import load_model
+from gemma4_ft.model.placement import place
+from gemma4_ft.model.processor import Processor, batched
+from gemma4_ft.model.quantization import is_quantized
+from gemma4_ft.model.structure import MODULES, tower_modules
 from tests.support.media import audio, chat, image, media_reference, media_trees, processor_of, served_steps
 from tests.support.models import (
     WINDOW,
@@ -117,7 +118,7 @@ def ours(case, budget=100_000, carry=True, recomputed=0, ranks=1, **changes):
     layout = make_layout(Footprint(case.model, "cpu"), MemoryPlan(budget, recomputed, carry, {}), ranks=ranks)
     loss, plans = 0.0, []
     for rank in range(ranks):
-        plans.append(plan := case.processor.fill(plan_step(case.trees, replace(layout, rank=rank, **changes))))
+        plans.append(plan := with_inputs(plan_step(case.trees, replace(layout, rank=rank, **changes)), case.processor))
         part = Engine(recomputed).loss(case.model, plan, lambda part, plan=plan: (part / plan.weight).backward())
         loss += part.item() / plan.weight
     return loss, gradients(case.model), plans
@@ -265,7 +266,7 @@ def test_the_faster_bf16_vision_tower_is_as_close_to_fp32_as_the_plain_one(case,
         return torch.cat(model.model.get_image_features(**inputs, return_dict=True).pooler_output).float()
 
     exact, plain = features(made.model.model), features(narrow.requires_grad_(False))
-    with Engine()._installed(narrow, made.processor.fill(plan)):
+    with Engine()._installed(narrow, with_inputs(plan, made.processor)):
         fast = features(narrow)
     assert 0 < (fast - plain).norm() < 2 * (plain - exact).norm()
     assert (fast - exact).norm() < 1.5 * (plain - exact).norm()

@@ -15,10 +15,10 @@ from trl import SFTConfig
 from gemma4_ft import FormatOptions, Gemma4Error, Gemma4Trainer, Source, convert_data, plan_recipe, train_recipe
 from gemma4_ft.encode.checkpoint import Checkpoint
 from gemma4_ft.encode.store import tree_of
-from gemma4_ft.train.adapters import add_adapters
-from gemma4_ft.train.data import load_trees
-from gemma4_ft.train.media.inputs import Processor
-from gemma4_ft.train.model import load_model
+from gemma4_ft.model.adapters import add_adapters
+from gemma4_ft.model.loading import load_model
+from gemma4_ft.model.processor import Processor
+from gemma4_ft.recipe.data import load_trees
 from tests.support.conversations import write_jsonl
 from tests.support.media import audio, chat, image, picture, processor_of
 from tests.support.models import load_plain, relative_error

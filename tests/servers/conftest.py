@@ -80,9 +80,9 @@ def tuned(request, checkpoint, tmp_path_factory):
     """A run, and its export for Ollama, which llama.cpp serves as well."""
     from safetensors.torch import load_file, save_file
 
-    from gemma4_ft.serve.export import export_run
+    from gemma4_ft.export.exporting import export_run
+    from gemma4_ft.recipe.schema import make_recipe
     from gemma4_ft.train.job import train_recipe
-    from gemma4_ft.train.recipe import make_recipe
 
     (size, options), folder = RUNS[request.param], tmp_path_factory.mktemp(request.param)
     base = shutil.copytree(checkpoint(size, real_tokenizer=True), folder / "base")

@@ -1,8 +1,8 @@
 """The offline model goes the whole way too, and through the quantiser."""
 
 from gemma4_ft.encode.checkpoint import Checkpoint
-from gemma4_ft.serve.evaluate import evaluate_run
-from gemma4_ft.serve.export import export_run
+from gemma4_ft.evaluate.evaluation import evaluate_run
+from gemma4_ft.export.exporting import export_run
 from gemma4_ft.train.job import train_recipe
 
 

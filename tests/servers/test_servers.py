@@ -3,10 +3,10 @@ import json
 import pytest
 
 from gemma4_ft.encode.tree import build_tree
-from gemma4_ft.serve.cases import load_cases
-from gemma4_ft.serve.client import request_body
-from gemma4_ft.serve.evaluate import evaluate_run
-from gemma4_ft.serve.served import Served
+from gemma4_ft.evaluate.cases import load_cases
+from gemma4_ft.evaluate.evaluation import evaluate_run
+from gemma4_ft.generate.client import request_body
+from gemma4_ft.model.served import Served
 
 MEASURES = ("stops", "calls_parse", "right_decision", "right_tool", "right_arguments", "same_answer", "stray_channel")
 

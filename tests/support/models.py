@@ -8,8 +8,8 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from gemma4_ft.encode.tiny import tiny_folder
 from gemma4_ft.format import control
-from gemma4_ft.train.compute.weights import dense
-from gemma4_ft.train.placement import quantizable
+from gemma4_ft.model.placement import quantizable
+from gemma4_ft.model.quantization import dense
 
 SIZES = ("E2B", "E4B", "12B", "26B-A4B", "31B")
 WINDOW = 24

@@ -9,7 +9,7 @@ import pytest
 
 from gemma4_ft import train_recipe
 from gemma4_ft.files import bundled
-from gemma4_ft.train.run import Run
+from gemma4_ft.recipe.run import Run
 from tests.support.conversations import records, write_jsonl
 from tests.support.models import relative_error
 from tests.support.runs import finish, learned, start, write_recipe

@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 from gemma4_ft import Gemma4Error, Gemma4Trainer, train_recipe
-from gemma4_ft.train.run import Run
+from gemma4_ft.recipe.run import Run
 from tests.support.conversations import records, write_jsonl
 from tests.support.models import relative_error
 from tests.support.runs import learned, write_recipe

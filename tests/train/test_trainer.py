@@ -14,8 +14,8 @@ from trl import SFTConfig, SFTTrainer
 
 from gemma4_ft import FormatOptions, Gemma4Error, Gemma4Trainer, MemoryOptions, Source, convert_data
 from gemma4_ft.encode.checkpoint import Checkpoint
-from gemma4_ft.train.compute.weights import bitsandbytes
-from gemma4_ft.train.model import load_model
+from gemma4_ft.model.loading import load_model
+from gemma4_ft.model.quantization import bitsandbytes
 from tests.support.conversations import records, trees_of
 from tests.support.models import load_plain, randomize_adapters, reference, relative_error
 

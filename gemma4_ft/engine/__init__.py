@@ -1,0 +1,1 @@
+"""From prefix trees to log-probabilities and gradients."""

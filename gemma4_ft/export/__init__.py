@@ -1,0 +1,1 @@
+"""Merge an adapter, and write what each server needs."""

@@ -1,0 +1,1 @@
+"""Batched decoding, chat, and the client of a server."""

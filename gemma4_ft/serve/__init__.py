@@ -1,1 +1,0 @@
-"""After training: generate, evaluate, chat and export."""

@@ -1,1 +1,0 @@
-"""Run planned passes through an unmodified Gemma 4 model."""

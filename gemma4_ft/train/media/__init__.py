@@ -1,1 +1,0 @@
-"""Images and audio in training: the processor, the towers, and the memory and files that they need."""

@@ -1,0 +1,11 @@
+"""What the processes of one launch must agree on."""
+
+from uuid import uuid4
+
+import torch.distributed as dist
+from accelerate.utils import broadcast_object_list
+
+
+def launch_id() -> str:
+    """A new id that is the same on every rank. All ranks must call this together."""
+    return str(broadcast_object_list([uuid4().hex])[0]) if dist.is_initialized() else uuid4().hex

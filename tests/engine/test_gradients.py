@@ -1,0 +1,151 @@
+"""Loss and gradients equal those of one sequence per step through unmodified transformers and PEFT."""
+
+from dataclasses import replace
+from functools import cache
+
+import pytest
+import torch
+from peft import LoraConfig, PeftModel
+
+from gemma4_ft.encode.checkpoint import Checkpoint
+from gemma4_ft.engine.engine import Engine
+from gemma4_ft.engine.memory import Footprint, MemoryPlan
+from gemma4_ft.engine.plan.passes import plan_step
+from gemma4_ft.engine.setup import make_layout
+from gemma4_ft.model.adapters import add_adapters, save_adapter
+from gemma4_ft.model.loading import load_model
+from gemma4_ft.model.placement import place
+from tests.support.conversations import records, trees_of
+from tests.support.models import (
+    SIZES,
+    copy_unpacked,
+    gradients,
+    load_plain,
+    randomize_adapters,
+    reference,
+    relative_error,
+)
+
+
+def ours(model, trees, budget=100_000, carry=True, recomputed=0, ranks=1, compile=False, **changes):
+    layout = make_layout(Footprint(model, "cpu"), MemoryPlan(budget, recomputed, carry, {}), ranks=ranks)
+    loss, passes = 0.0, []
+    for rank in range(ranks):
+        plan = plan_step(trees, replace(layout, rank=rank, **changes))
+        engine = Engine(recomputed, compile)
+        loss += engine.loss(model, plan, lambda part, plan=plan: (part / plan.weight).backward()).item() / plan.weight
+        passes += plan.passes
+    return loss, gradients(model), passes
+
+
+@pytest.fixture(scope="module")
+def pair(checkpoint, tmp_path_factory):
+    """Our model, the trees, and what plain PEFT on the full multimodal class computes from the saved adapter."""
+
+    @cache
+    def make(size, experts=False, quantize=False, options=(), lora=()):
+        folder, adapter = checkpoint(size), tmp_path_factory.mktemp("adapter")
+        torch.manual_seed(0)
+        model = load_model(Checkpoint(folder), torch.float32)
+        model = randomize_adapters(add_adapters(model, LoraConfig(r=4, lora_alpha=8, **dict(lora)), experts))
+        place(model, torch.device("cpu"), quantize)
+        save_adapter(model, adapter)
+        plain = load_plain(folder)
+        if quantize:
+            copy_unpacked(model, plain)
+        rows = records(5, seed=3, turns=2)
+        trees = trees_of([*rows, rows[0]], folder, **dict(options))
+        return model, trees, reference(PeftModel.from_pretrained(plain, adapter, is_trainable=True), trees)
+
+    return make
+
+
+def check(pair, tolerance=1e-3, **settings):
+    model, trees, (expected_loss, expected) = pair
+    loss, found, passes = ours(model, trees, **settings)
+    assert loss == pytest.approx(expected_loss, rel=tolerance / 10)
+    assert relative_error(found, expected) < tolerance
+    return passes
+
+
+@pytest.mark.parametrize("size", ["tiny", *SIZES])
+def test_pitfall_27_34_55_62_one_tree_equals_separate_sequences_longer_than_the_window(pair, size):
+    (whole,) = check(pair(size))
+    assert whole.positions.max() > 2 * pair(size)[0].config.text_config.sliding_window
+
+
+@pytest.mark.parametrize("size", ["tiny", *SIZES])
+def test_pitfall_30_31_32_cuts_with_carried_keys_and_recomputed_layers_change_nothing(pair, size):
+    passes = check(pair(size), budget=150, recomputed=99)
+    assert sum(each.scoring is None for each in passes) > 2
+    assert sum(len(each.owed_rows) > 0 for each in passes) > 2
+
+
+@pytest.mark.parametrize("budget", [40, 333])
+@pytest.mark.parametrize("recomputed", [0, 3])
+def test_pitfall_35_the_micro_batches_do_not_matter(pair, budget, recomputed):
+    assert len(check(pair("tiny"), budget=budget, recomputed=recomputed)) > 3
+
+
+def test_cuts_that_repeat_their_ancestors_change_nothing(pair):
+    longest = max(step.length for tree in pair("tiny")[1] for step in tree.steps)
+    passes = check(pair("tiny"), budget=longest, carry=False)
+    assert len(passes) > 2
+    assert all(each.carried == 0 and len(each.ids) <= longest for each in passes)
+
+
+@pytest.mark.parametrize("lockstep", [False, True])
+def test_the_shares_of_three_ranks_add_up(pair, lockstep):
+    check(pair("tiny"), budget=200, ranks=3, lockstep=lockstep)
+
+
+def test_attention_in_the_large_groups_of_a_gpu_changes_nothing(pair):
+    (whole,) = check(pair("tiny"), group_pairs=1 << 24)
+    assert max(len(group.blocks) for group in whole.attention["full_attention"].groups) > 2
+
+
+@pytest.mark.parametrize("options", [(("last_turn_only", True),), (("train_on", "system,user,result,answer,call"),)])
+def test_pitfall_37_sparse_and_dense_masks_give_the_right_gradients(pair, options):
+    passes = check(pair("tiny", options=options), budget=64)
+    if options[0][0] == "last_turn_only":
+        assert any(each.scoring and not each.scoring.targets.weight.any() for each in passes)
+
+
+@pytest.mark.parametrize("recomputed", [0, 99])
+def test_pitfall_45_expert_adapters_get_the_gradients_that_peft_gives_them(pair, recomputed):
+    check(pair("26B-A4B", experts=True), budget=300, recomputed=recomputed)
+    assert any(".experts." in name for name in pair("26B-A4B", experts=True)[2][1])
+
+
+@pytest.mark.parametrize("size", ["tiny", *SIZES])
+def test_four_bits_equal_plain_transformers_on_the_unpacked_weights(pair, size):
+    check(pair(size, experts=size == "26B-A4B", quantize=True), budget=400, recomputed=1)
+
+
+@pytest.mark.parametrize(
+    "lora", [(("use_dora", True),), (("use_rslora", True),), (("target_modules", r".*\.3\.mlp\.up_proj"),)]
+)
+def test_other_lora_settings_stay_exact(pair, lora):
+    check(pair("tiny", lora=lora), budget=150)
+
+
+def test_compiled_kernels_change_nothing(pair):
+    check(pair("tiny"), budget=400, compile=True)
+
+
+def test_bf16_is_as_close_to_fp32_as_plain_transformers_in_bf16(pair, checkpoint, tmp_path):
+    model, trees, (_, exact) = pair("tiny")
+    save_adapter(model, tmp_path)
+    narrow = PeftModel.from_pretrained(
+        load_plain(checkpoint("tiny"), dtype=torch.bfloat16), tmp_path, is_trainable=True
+    )
+    plain_error = relative_error(reference(narrow, trees)[1], exact)
+    assert relative_error(ours(narrow, trees, budget=300)[1], exact) < 1.5 * plain_error
+
+
+def test_the_model_is_an_ordinary_one_after_a_step(pair):
+    model, trees, (expected_loss, expected) = pair("tiny")
+    ours(model, trees)
+    loss, found = reference(model, trees)
+    assert loss == pytest.approx(expected_loss)
+    assert relative_error(found, expected) < 1e-5

@@ -1,0 +1,62 @@
+import random
+
+import pytest
+import torch
+
+from gemma4_ft.encode.checkpoint import Checkpoint
+from gemma4_ft.generate import decoding
+from gemma4_ft.generate.decoding import Generator
+from gemma4_ft.model.served import Served
+from gemma4_ft.model.tuned import load_tuned
+from tests.support.models import SIZES
+
+
+def branching_prompts():
+    """Shorter and longer than the window, with repeats, and some that begin others."""
+    draw = random.Random(0)
+    trunk = draw.choices(range(30, 400), k=90)
+    cuts = [(90, 0), (90, 0), (70, 9), (70, 0), (30, 1), (5, 3), (0, 2), (1, 40)]
+    return [[2, *trunk[:shared], *draw.choices(range(30, 400), k=own)] for shared, own in cuts]
+
+
+@pytest.mark.parametrize("size", ["tiny", *SIZES])
+@torch.no_grad()
+def test_every_token_is_the_one_that_plain_transformers_prefers(size, checkpoint, random_run, monkeypatch):
+    monkeypatch.setattr(decoding, "_CHUNK", 32)
+    monkeypatch.setattr(decoding, "_ROUND", 7)
+    run, plain = random_run(checkpoint(size), experts=size == "26B-A4B", recipe={"precision": "fp32"})
+    generator = Generator(load_tuned(Served(run, thinking=False)), Checkpoint(checkpoint(size)).tokenizer, batch_size=5)
+    prompts, limits, states = branching_prompts(), [30, 3, 12, 1, 9, 28, 16, 5], []
+    generator.decoder.norm.register_forward_hook(lambda module, inputs, output: states.extend(output))
+    for prompt, limit, ids in zip(prompts, limits, generator.complete(prompts, limits), strict=True):
+        assert not generator.stops & set(ids[:-1]) and (len(ids) == limit or ids[-1] in generator.stops)
+        output = plain.get_decoder()(input_ids=torch.tensor([prompt + ids[:-1]]))
+        expected = output.last_hidden_state[0, -len(ids) :]
+        assert plain.lm_head(expected).argmax(1).tolist() == ids
+        # A random model repeats itself, so its tokens alone would hide a fault.
+        distances = (expected[:, None] - torch.stack(states)).norm(dim=2).amin(1)
+        assert (distances / expected.norm(dim=1)).max() < 1e-3
+
+
+def test_a_shared_beginning_is_read_once(checkpoint, random_run):
+    _, model = random_run(checkpoint("tiny"))
+    generator, seen = Generator(model, Checkpoint("tiny").tokenizer), []
+    generator.decoder.embed_tokens.register_forward_pre_hook(lambda module, inputs: seen.append(inputs[0].numel()))
+    generator.complete([[*range(30, 230), first, 40] for first in range(50, 60)], [1] * 10)
+    assert sum(seen) == 200 + 10 * 2
+
+
+def test_little_memory_makes_batches_smaller_and_changes_nothing(checkpoint, random_run, monkeypatch):
+    generator = Generator(random_run(checkpoint("tiny"))[1], Checkpoint("tiny").tokenizer)
+    expected, rows = generator.complete(branching_prompts(), [4] * 8), []
+    generator.decoder.embed_tokens.register_forward_pre_hook(lambda module, inputs: rows.append(len(inputs[0])))
+    monkeypatch.setattr(decoding, "free_memory", lambda device: 0)
+    assert generator.complete(branching_prompts(), [4] * 8) == expected
+    assert set(rows) == {1}
+
+
+def test_sampling_varies_and_never_gives_a_suppressed_token(checkpoint, random_run):
+    generator = Generator(random_run(checkpoint("tiny"))[1], Checkpoint("tiny").tokenizer, temperature=2.0)
+    generator.model.generation_config.suppress_tokens = list(range(300))
+    tokens = [ids[0] for ids in generator.complete([[2, 40]] * 30, [1] * 30)]
+    assert len(set(tokens)) > 3 and min(tokens) >= 300
