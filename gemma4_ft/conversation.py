@@ -1,12 +1,12 @@
 """The typed conversation that every stage speaks."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
-Json: TypeAlias = Any
-Tool: TypeAlias = dict[str, Json]
+Json = Any
+Tool = dict[str, Json]
 """A declaration: `name`, `description`, `parameters` (JSON Schema) and, rarely, `response`."""
-MediaKind: TypeAlias = Literal["image", "audio"]
+MediaKind = Literal["image", "audio"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +65,7 @@ class Model:
     trained: bool = True
 
 
-Message: TypeAlias = System | User | Model
+Message = System | User | Model
 
 
 @dataclass(slots=True)

@@ -1,16 +1,16 @@
+__lazy_modules__ = ["gemma4_ft.generate.chat"]
+
 import json
 import sys
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from gemma4_ft.errors import Gemma4Error
+from gemma4_ft.generate.chat import Chat
 from gemma4_ft.report.text import printable
-
-if TYPE_CHECKING:
-    from gemma4_ft.generate.chat import Chat
 
 _HELP = "/think switches thinking, /undo forgets the last turn, /new starts again, /quit or Ctrl-D ends."
 
@@ -26,7 +26,6 @@ _HELP = "/think switches thinking, /undo forgets the last turn, /new starts agai
 @click.option("--model", "-m", help="Where the run's base model is now, if it has moved.")
 def command(run: Path, **settings: Any) -> None:
     """Talk to the tuned model. When it calls a tool, you type the result; nothing is executed."""
-    from gemma4_ft.generate.chat import Chat
 
     chat = Chat(run, **settings)
     if sys.stdin.isatty():
@@ -46,7 +45,7 @@ def command(run: Path, **settings: Any) -> None:
                 _turn(chat)
 
 
-def _turn(chat: "Chat") -> None:
+def _turn(chat: Chat) -> None:
     """A turn that goes wrong is forgotten whole, so the history stays one that training could have held."""
     try:
         while _step(chat):
@@ -58,7 +57,7 @@ def _turn(chat: "Chat") -> None:
         chat.undo()
 
 
-def _step(chat: "Chat") -> bool:
+def _step(chat: Chat) -> bool:
     """Stream one step, and tell whether it calls."""
     current, line_open = None, False
 

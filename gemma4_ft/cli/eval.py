@@ -1,3 +1,5 @@
+__lazy_modules__ = ["gemma4_ft.evaluate.evaluation"]
+
 import json
 from pathlib import Path
 from typing import Any
@@ -6,6 +8,7 @@ import click
 
 from gemma4_ft.cli.options import read_options
 from gemma4_ft.errors import UsageError
+from gemma4_ft.evaluate.evaluation import evaluate_run
 from gemma4_ft.report.evaluation import evaluation_lines, write_evaluation
 from gemma4_ft.report.page import check_replaceable
 from gemma4_ft.report.text import printable
@@ -35,7 +38,6 @@ def command(
     run: Path, data: tuple[str, ...], as_json: bool, html: Path | None, overwrite: bool, **settings: Any
 ) -> None:
     """Compare the base and the tuned model, step by step. DATA defaults to the rows that RUN held out."""
-    from gemma4_ft.evaluate.evaluation import evaluate_run
 
     if html:
         check_replaceable(html)

@@ -1,3 +1,5 @@
+__lazy_modules__ = ["gemma4_ft.report.inspection", "gemma4_ft.report.page", "gemma4_ft.report.terminal"]
+
 import sys
 from pathlib import Path
 from typing import Any
@@ -8,6 +10,9 @@ from gemma4_ft.cli.options import format_options, model_option, read_options, wo
 from gemma4_ft.errors import UsageError
 from gemma4_ft.pipeline.inspection import Inspector
 from gemma4_ft.report.findings import print_summary
+from gemma4_ft.report.inspection import write_inspection
+from gemma4_ft.report.page import check_replaceable
+from gemma4_ft.report.terminal import print_record
 from gemma4_ft.report.text import printable
 
 
@@ -35,14 +40,9 @@ def command(
         raise UsageError("--row and --line both choose a record. Give one of them.")
     inspector = Inspector(list(data), **settings)
     if html is None:
-        from gemma4_ft.report.terminal import print_record
-
         view = inspector.record(row, line)
         print_record(view, inspector.setting, full)
         sys.exit(int(view.status == "rejected"))
-
-    from gemma4_ft.report.inspection import write_inspection
-    from gemma4_ft.report.page import check_replaceable
 
     check_replaceable(html)
     inspection = inspector.dataset(row, line, workers, progress=True)

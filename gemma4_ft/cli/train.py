@@ -1,3 +1,5 @@
+__lazy_modules__ = ["gemma4_ft.train.job"]
+
 import json
 import os
 
@@ -8,6 +10,7 @@ from gemma4_ft.format.options import FormatOptions
 from gemma4_ft.recipe.presets import bundled_names, load_recipe
 from gemma4_ft.recipe.schema import Recipe, recipe_schema
 from gemma4_ft.report.text import printable
+from gemma4_ft.train.job import plan_recipe, train_recipe
 
 
 def _print_schema(context: click.Context, _: click.Parameter, wanted: bool) -> None:
@@ -54,7 +57,6 @@ def command(recipe: str, overrides: tuple[str, ...], dry_run: bool, memory: str 
     # Micro-batches differ in size, which would fragment the GPU's memory. Read when torch is imported.
     if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
         os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
-    from gemma4_ft.train.job import plan_recipe, train_recipe
 
     if not dry_run:
         train_recipe(loaded, overwrite=overwrite)

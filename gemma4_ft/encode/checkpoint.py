@@ -1,18 +1,20 @@
 """A checkpoint's small files, from a folder or the Hub, read without transformers."""
 
+__lazy_modules__ = ["gemma4_ft.encode.tiny", "gemma4_ft.encode.tokenizer", "huggingface_hub"]
+
 import re
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+import huggingface_hub
 
 from gemma4_ft.conversation import Json
+from gemma4_ft.encode.tiny import tiny_folder
+from gemma4_ft.encode.tokenizer import Tokenizer
 from gemma4_ft.errors import Gemma4Error, UsageError
 from gemma4_ft.files import read_json
 from gemma4_ft.format.options import FormatOptions
 from gemma4_ft.format.template import check_template, current_template, has_empty_thought
-
-if TYPE_CHECKING:
-    from gemma4_ft.encode.tokenizer import Tokenizer
 
 TINY = "tiny"
 MODEL_TYPES = ("gemma4", "gemma4_unified")
@@ -86,8 +88,7 @@ class Checkpoint:
         return has_empty_thought(self.template(options))
 
     @cached_property
-    def tokenizer(self) -> "Tokenizer":
-        from gemma4_ft.encode.tokenizer import Tokenizer
+    def tokenizer(self) -> Tokenizer:
 
         return Tokenizer(self.file("tokenizer.json"))
 
@@ -103,8 +104,6 @@ class Checkpoint:
         if Path(self.name).is_dir():
             return Path(self.name)
         if self.name == TINY:
-            from gemma4_ft.encode.tiny import tiny_folder
-
             return tiny_folder()
         if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", self.name):
             raise UsageError(
@@ -114,10 +113,10 @@ class Checkpoint:
 
 
 def _download(name: str, patterns: list[str]) -> Path:
-    from huggingface_hub import errors, snapshot_download
 
+    errors = huggingface_hub.errors
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns))
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
     except errors.GatedRepoError as error:
         raise Gemma4Error(
             f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then run: hf auth login"

@@ -1,5 +1,7 @@
 """The `tokens` and `tree` folders on disk."""
 
+__lazy_modules__ = ["pyarrow.parquet"]
+
 import json
 from collections.abc import Iterator
 from itertools import groupby
@@ -10,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 import xxhash
+from pyarrow.parquet import ParquetFile, ParquetWriter
 
 from gemma4_ft.conversation import Json
 from gemma4_ft.encode.masks import StepSize
@@ -118,7 +121,6 @@ class TableWriter:
 
     def _add_media_columns(self) -> None:
         """All parts must have the same columns, so the text that came before the first media is written again."""
-        from pyarrow.parquet import ParquetFile
 
         if self._file is not None:
             self._file.close()
@@ -136,7 +138,6 @@ class TableWriter:
         if self.schema is TREE_SCHEMA:
             self._file = pa.ipc.new_stream(str(self.folder / TREE_FILE), self.schema)
             return
-        from pyarrow.parquet import ParquetWriter
 
         if self._file is not None:
             self._file.close()
@@ -170,7 +171,6 @@ def read_manifest(folder: Path) -> dict[str, Json] | None:
 
 def trees_of_tokens(folder: Path) -> Iterator[tuple[int, Tree]]:
     """The record number and tree of each conversation in a `tokens` folder."""
-    from pyarrow.parquet import ParquetFile
 
     def rows() -> Iterator[tuple[int, Row]]:
         for part in sorted(folder.glob("*.parquet")):

@@ -1,10 +1,13 @@
 """The files of `tiny`, the built-in model: Gemma 4's architecture and control tokens at a size for any laptop."""
 
+__lazy_modules__ = ["tokenizers"]
+
 import json
 import string
 from pathlib import Path
 
 from filelock import FileLock
+from tokenizers import Tokenizer, decoders, models, normalizers
 
 from gemma4_ft.conversation import Json
 from gemma4_ft.files import atomic, cache_folder
@@ -52,7 +55,6 @@ def tiny_folder() -> Path:
 
 
 def _write(folder: Path) -> None:
-    from tokenizers import Tokenizer, decoders, models, normalizers
 
     special = dict(control.SPELLINGS)
     first = [special.pop(character) for character in (control.PAD, control.EOS, control.BOS, control.UNK)]

@@ -3,6 +3,8 @@
 Encoding is gigatoken's, which gives the ids of `tokenizers` several times as fast.
 """
 
+__lazy_modules__ = ["tokenizers"]
+
 import re
 from array import array
 from collections.abc import Callable, Iterable
@@ -13,6 +15,7 @@ from typing import Any
 
 import gigatoken
 import msgspec
+import tokenizers
 import xxhash
 
 from gemma4_ft.errors import Gemma4Error
@@ -73,7 +76,6 @@ class Tokenizer:
 
     @cached_property
     def _decoder(self) -> Any:
-        import tokenizers
 
         return tokenizers.Tokenizer.from_file(str(self.path))
 

@@ -7,13 +7,12 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, wraps
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.nn.functional import gelu
 
-Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 # Or a small first call would leave a kernel on one core for good.
 _OPTIONS: dict[str, Any] = {"cpp.dynamic_threads": True}
 _compiled = False
@@ -40,7 +39,7 @@ def compiler_works(device: torch.device) -> bool:
     return True
 
 
-def _fused(function: Kernel) -> Kernel:
+def _fused[Kernel: Callable[..., Any]](function: Kernel) -> Kernel:
     fast = cache(lambda: torch.compile(function, dynamic=True, options=_OPTIONS))
 
     @wraps(function)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple
 
+import psutil
 import torch
 
 from gemma4_ft.engine import head
@@ -156,7 +157,6 @@ def free_memory(device: torch.device, local_ranks: int = 1) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return int(0.95 * (torch.cuda.mem_get_info(device)[0] + cached)) - GIB // 4
-    import psutil
 
     return int(0.8 * psutil.virtual_memory().available / local_ranks)
 

@@ -1,5 +1,7 @@
 """Score models side by side on held-out steps."""
 
+__lazy_modules__ = ["gemma4_ft.evaluate.local"]
+
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -14,6 +16,7 @@ from gemma4_ft.conversation import Conversation, Json
 from gemma4_ft.encode.tokenizer import Tokenizer
 from gemma4_ft.errors import Gemma4Error, UsageError
 from gemma4_ft.evaluate.cases import Case, Cases, load_cases
+from gemma4_ft.evaluate.local import run_models
 from gemma4_ft.evaluate.scoring import Verdict, judge, lengths, share
 from gemma4_ft.format.control import spell
 from gemma4_ft.format.render import render_steps, text_of
@@ -145,8 +148,6 @@ def evaluate_run(
         if client:
             ask = partial(_ask, client, cases.steps, limits, batch_size or 4, bar.update)
             return Evaluation(served, cases, {name: Column(cases.steps, ask(name)) for name in names})
-
-        from gemma4_ft.evaluate.local import run_models
 
         results = run_models(
             served, cases, limits, base=base, quantize=quantize, batch_size=batch_size or 64, on_done=bar.update

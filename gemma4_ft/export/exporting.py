@@ -1,5 +1,7 @@
 """Export a run for a server: merged weights, GGUF, or GGUF with a Modelfile."""
 
+__lazy_modules__ = ["gemma4_ft.export.merge", "gemma4_ft.model.loading"]
+
 import json
 import re
 import shutil
@@ -12,7 +14,9 @@ from gemma4_ft.errors import UsageError, nearest
 from gemma4_ft.export import commands
 from gemma4_ft.export.card import model_card
 from gemma4_ft.export.llama_cpp import TYPES, LlamaCpp, drop_added_bos
+from gemma4_ft.export.merge import merge_weights
 from gemma4_ft.files import atomic
+from gemma4_ft.model.loading import load_config
 from gemma4_ft.model.served import Served
 from gemma4_ft.recipe.run import Run
 
@@ -56,8 +60,6 @@ def export_run(
     _check_output(output, served, overwrite)
     name = "-".join(re.findall("[a-z0-9]+", output.resolve().name.lower())) or "tuned"
     template, projector = served.template(), bool(served.checkpoint.config.get("vision_config"))
-
-    from gemma4_ft.export.merge import merge_weights
 
     with atomic(output) as folder, TemporaryDirectory(dir=folder.parent) as scratch:
         folder.mkdir()
@@ -104,7 +106,6 @@ def _check_output(output: Path, served: Served, overwrite: bool) -> None:
 
 def _prepare_for_converter(folder: Path, served: Served) -> None:
     """The converter does not know transformers' defaults, and prefers a template in the tokenizer's settings."""
-    from gemma4_ft.model.loading import load_config
 
     config, full = served.checkpoint.config, load_config(served.checkpoint).text_config
     defaults = {"rope_parameters": full.rope_parameters, "rms_norm_eps": full.rms_norm_eps}

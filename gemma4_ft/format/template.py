@@ -1,21 +1,23 @@
 """The check of our renderer against a checkpoint's own chat template."""
 
+__lazy_modules__ = ["jinja2", "jinja2.sandbox"]
+
 import re
 from dataclasses import replace
 from functools import cache
 from importlib.util import find_spec
-from os.path import commonprefix
+from itertools import zip_longest
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
+
+from jinja2 import Template, TemplateError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from gemma4_ft.conversation import Call, Conversation, Model, Result, System, User
 from gemma4_ft.errors import Gemma4Error
 from gemma4_ft.format.clean import clean_record, has_structured_results
 from gemma4_ft.format.control import CHANNEL_END, THOUGHT_OPEN, spell
 from gemma4_ft.format.render import Style, render_prompt, text_of
-
-if TYPE_CHECKING:
-    from jinja2 import Template
 
 _SAMPLED_STEPS = 6
 
@@ -93,7 +95,7 @@ def compare(template: str, conversation: Conversation, style: Style) -> None:
             return
         ours, theirs = text_of(render_prompt(before, style)), _apply(template, before, style)
         if ours != theirs:
-            at = len(commonprefix([ours, theirs]))
+            at = next(n for n, (one, other) in enumerate(zip_longest(ours, theirs)) if one != other)
             raise TemplateMismatch(
                 f"After {ours[max(at - 60, 0) : at]!r}\n  it has         {theirs[at : at + 60]!r}\n"
                 f"  the format has {ours[at : at + 60]!r}"
@@ -107,7 +109,6 @@ def _template_cannot_hold(step: Model) -> bool:
 
 
 def _apply(template: str, conversation: Conversation, style: Style) -> str:
-    from jinja2 import TemplateError
 
     try:
         return _compile(template).render(
@@ -123,9 +124,7 @@ def _apply(template: str, conversation: Conversation, style: Style) -> str:
 
 
 @cache
-def _compile(template: str) -> "Template":
-    from jinja2 import TemplateError
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
+def _compile(template: str) -> Template:
 
     def raise_exception(message: str) -> NoReturn:
         raise TemplateError(message)

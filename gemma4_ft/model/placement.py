@@ -6,6 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import get_world_size
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 from gemma4_ft.model import experts
 from gemma4_ft.model.quantization import bitsandbytes
@@ -82,8 +85,5 @@ def _quantize(layer: Any, device: torch.device) -> None:
 
 
 def _shard(module: nn.Module, device: torch.device, whole: set[nn.Parameter]) -> None:
-    from torch.distributed import get_world_size
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
 
     fully_shard(module, mesh=init_device_mesh(device.type, (get_world_size(),)), ignored_params=whole)

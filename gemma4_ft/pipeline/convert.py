@@ -1,5 +1,7 @@
 """Convert a dataset: stream it through a job into a file or folder that appears whole or not at all."""
 
+__lazy_modules__ = ["gemma4_ft.encode", "gemma4_ft.encode.store"]
+
 import json
 from contextlib import ExitStack, closing
 from dataclasses import asdict
@@ -10,7 +12,9 @@ from typing import IO, Any
 import xxhash
 
 from gemma4_ft.conversation import Json
+from gemma4_ft.encode import store, tree
 from gemma4_ft.encode.checkpoint import Checkpoint
+from gemma4_ft.encode.store import TableWriter, read_manifest, write_manifest
 from gemma4_ft.errors import UsageError, nearest
 from gemma4_ft.files import atomic
 from gemma4_ft.findings import Code, Notes, RecordStopped
@@ -94,8 +98,6 @@ class _Converter:
         if self.kind in LINE_KINDS:
             return json_lines(LINE_KINDS[self.kind](number, prepared, notes))
 
-        from gemma4_ft.encode import store, tree
-
         encoded = tree.build_tree(prepared.steps)
         notes.counts["trained tokens"] += len(encoded.trained) - encoded.trained.tobytes().count(0)
         if self.kind == "tokens":
@@ -113,7 +115,6 @@ class _Converter:
 def _open_writer(path: Path, kind: str) -> Any:
     if kind in LINE_KINDS:
         return path.open("wb")
-    from gemma4_ft.encode.store import TableWriter
 
     return TableWriter(path, kind)
 
@@ -125,8 +126,6 @@ def _check_output(output: Path, data: Any, kind: str, overwrite: bool) -> None:
         if any(file.is_relative_to(target) for file in inputs):
             raise UsageError(f"Writing {target} would replace the input. Choose another output.")
     if output.is_dir():
-        from gemma4_ft.encode.store import read_manifest
-
         if kind in LINE_KINDS:
             raise UsageError(f"{output} is a folder, and --to {kind} writes a file. Name a file, such as out.jsonl.")
         if not any(output.iterdir()):
@@ -167,7 +166,6 @@ def _rejection(outcome: Outcome[Any]) -> bytes:
 
 
 def _write_manifest(folder: Path, kind: str, job: Job, summary: Summary, group_by: str | None) -> None:
-    from gemma4_ft.encode.store import write_manifest
 
     assert job.checkpoint and job.tokenizer and job.template
     write_manifest(

@@ -1,5 +1,7 @@
 """Run work over a stream of records in input order, on every core once the input proves large."""
 
+__lazy_modules__ = ["tqdm"]
+
 import multiprocessing
 import os
 import signal
@@ -8,15 +10,15 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Literal
 
 from msgspec import Struct
+from tqdm import tqdm
 
 from gemma4_ft.findings import Notes, RecordStopped
 from gemma4_ft.read import FILTERED, Record, read_records, source_size
 
-T = TypeVar("T")
-Work = Callable[[int, Record, Notes], T | None]
+type Work[T] = Callable[[int, Record, Notes], T | None]
 """Takes a record's number (from 0, in input order), the record, and the notes to add to."""
 
 _CHUNK_BYTES, _CHUNK_RECORDS = 1 << 20, 1000
@@ -24,20 +26,19 @@ _CHUNK_DECODED = 128  # their size is not known, and they may hold pictures
 _SECONDS_ALONE, _MOST_WORKERS = 0.2, 16
 
 
-class Outcome(Struct, Generic[T]):
+class Outcome[T](Struct):
     status: Literal["kept", "rejected", "dropped", "filtered"]
     notes: Notes
     value: T | None = None
     rejected_record: Record | None = None
 
 
-def process(sources: Any, work: Work[T], workers: int | None = None, progress: bool = False) -> Iterator[Outcome[T]]:
+def process[T](sources: Any, work: Work[T], workers: int | None = None, progress: bool = False) -> Iterator[Outcome[T]]:
     outcomes = _outcomes(_chunks(read_records(sources)), work, workers or _cores())
     if not progress:
         for _, chunk in outcomes:
             yield from chunk
         return
-    from tqdm import tqdm
 
     with tqdm(total=source_size(sources), unit="B", unit_scale=True, delay=1, leave=False, mininterval=0.5) as bar:
         records = 0
@@ -48,7 +49,7 @@ def process(sources: Any, work: Work[T], workers: int | None = None, progress: b
             bar.update(size)
 
 
-def attempt(work: Work[T], number: int, record: Record) -> Outcome[T]:
+def attempt[T](work: Work[T], number: int, record: Record) -> Outcome[T]:
     notes = Notes(record.file, record.line)
     try:
         outcome = Outcome("kept", notes, work(number, record, notes))
@@ -80,7 +81,7 @@ def _chunks(records: Iterable[Record]) -> Iterator[_Chunk]:
         yield size, first, chunk
 
 
-def _outcomes(chunks: Iterator[_Chunk], work: Work[T], workers: int) -> Iterator[tuple[int, list[Outcome[T]]]]:
+def _outcomes[T](chunks: Iterator[_Chunk], work: Work[T], workers: int) -> Iterator[tuple[int, list[Outcome[T]]]]:
     deadline = None
     for chunk in chunks:
         yield _run(chunk, work)
@@ -101,7 +102,7 @@ def _outcomes(chunks: Iterator[_Chunk], work: Work[T], workers: int) -> Iterator
             yield pending.popleft().result()
 
 
-def _run(chunk: _Chunk, work: Work[T]) -> tuple[int, list[Outcome[T]]]:
+def _run[T](chunk: _Chunk, work: Work[T]) -> tuple[int, list[Outcome[T]]]:
     size, first, records = chunk
     return size, [attempt(work, number, record) for number, record in enumerate(records, first)]
 

@@ -1,5 +1,7 @@
 """Validate a dataset: run the code that `convert` runs, keep the findings, and check the set as a whole."""
 
+__lazy_modules__ = ["gemma4_ft.encode.store"]
+
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from functools import cached_property
@@ -8,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gemma4_ft.conversation import Json
+from gemma4_ft.encode.store import read_manifest
 from gemma4_ft.errors import UsageError
 from gemma4_ft.findings import Code, Finding, Notes
 from gemma4_ft.format.options import FormatOptions
@@ -53,15 +56,12 @@ def validate_data(
 def job_for(data: Any, model: str | Path | None, options: FormatOptions | None, reading: ReadOptions | None) -> Job:
     """A `tokens` folder is held to the model and the options that it was made with, unless others are given."""
     folder = data[0] if isinstance(data, list | tuple) and len(data) == 1 else data
-    if isinstance(folder, str | Path) and Path(folder).is_dir():
-        from gemma4_ft.encode.store import read_manifest
-
-        if manifest := read_manifest(Path(folder)):
-            if manifest["kind"] != "tokens":
-                raise UsageError(f"{folder} is the trainer's cache. Name the data that it was made from.")
-            model = model or manifest["model"]
-            if options in (None, FormatOptions()):
-                options = FormatOptions(**manifest["format"] | {"tools": None})
+    if isinstance(folder, str | Path) and Path(folder).is_dir() and (manifest := read_manifest(Path(folder))):
+        if manifest["kind"] != "tokens":
+            raise UsageError(f"{folder} is the trainer's cache. Name the data that it was made from.")
+        model = model or manifest["model"]
+        if options in (None, FormatOptions()):
+            options = FormatOptions(**manifest["format"] | {"tools": None})
     return Job(model, options, reading)
 
 

@@ -93,8 +93,8 @@ def _read_markers(turn: Turn, has_columns: bool) -> None:
 
 
 def _base64(text: str) -> bytes:
-    digits = "".join(text.split()).rstrip("=")
+    digits = "".join(text.split()).rstrip("=").replace("-", "+").replace("_", "/")  # either alphabet
     try:
-        return b64decode(digits + "=" * (-len(digits) % 4), altchars=b"-_", validate=True)
+        return b64decode(digits + "=" * (-len(digits) % 4), validate=True)
     except ValueError:
         raise RecordStopped(BAD_MEDIA, f"The media data {text!r:.40} is not base64.") from None

@@ -1,9 +1,13 @@
 """The bytes of a file to a picture or a waveform. Only this needs the `media` extra."""
 
+__lazy_modules__ = ["numpy"]
+
 import warnings
 from importlib import import_module
 from io import BytesIO
 from typing import Any
+
+import numpy as np
 
 from gemma4_ft.errors import Gemma4Error
 from gemma4_ft.findings import Code, RecordStopped
@@ -47,7 +51,6 @@ def decode_image(content: bytes) -> Any:
 
 def decode_audio(content: bytes, rate: int, most_seconds: float) -> Any:
     """One channel of float32 samples at `rate`. No more of the file is decoded than is needed to refuse it."""
-    import numpy as np
 
     soundfile = extra("soundfile")
     try:

@@ -1,8 +1,12 @@
 """From the path or URL in a record to the bytes of its file. Data never reaches outside the folders it is allowed."""
 
+__lazy_modules__ = ["http.client", "urllib"]
+
 import re
 import time
+from http.client import HTTPException
 from pathlib import Path
+from urllib import request
 
 from gemma4_ft.findings import Code, RecordStopped
 
@@ -60,8 +64,6 @@ def read_file(source: str | bytes) -> bytes:
 
 
 def fetch(url: str) -> bytes:
-    from http.client import HTTPException
-    from urllib import request
 
     # Without handlers for files and FTP, neither the URL nor a redirect can lead to them.
     opener = request.OpenerDirector()

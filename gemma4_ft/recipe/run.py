@@ -18,6 +18,7 @@ _FREE = (
     "output",
     "memory.",
     "compile",
+    "device",
     "parallel",
     "show_sample",
     "data",

@@ -74,6 +74,8 @@ class Recipe(_Section):
     output: _Path
     batch_size: int = Field(default=16, gt=0)
     """Conversations in an optimizer step, over all processes."""
+    device: Literal["auto", "cpu"] = "auto"
+    """A published size trains on a CPU only with cpu."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     quantize: Literal["4bit"] | None = None
     parallel: Literal["ddp", "fsdp2"] = "ddp"

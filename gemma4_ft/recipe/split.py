@@ -18,7 +18,7 @@ def split(parts: Sequence[Trees], share: float, seed: int) -> tuple[list[Trees],
     held, room = np.zeros(len(sizes), bool), max(round(share * len(component)), 1)
     for number in np.random.default_rng(seed).permutation(len(sizes)):
         if sizes[number] <= room:
-            held[number], room = True, room - sizes[number]
+            held[number], room = True, room - int(sizes[number])
     if not held.any():
         held[sizes.argmin()] = True
     if held.all():

@@ -28,7 +28,8 @@ from gemma4_ft.report.findings import print_summary
 from gemma4_ft.report.text import printable
 from gemma4_ft.train.arguments import RECIPE_DEFAULTS, WARMUP_SHARE, check_recipe_fields
 from gemma4_ft.train.callbacks import MetricsFile, Progress, SaveOnSignal
-from gemma4_ft.train.overview import Overview, adapt, load_data, start_folder
+from gemma4_ft.train.job_data import data_facts, load_data
+from gemma4_ft.train.overview import Overview, adapt, start_folder
 from gemma4_ft.train.sample import sample
 from gemma4_ft.train.trainer import Gemma4Trainer
 
@@ -106,7 +107,7 @@ def _claim(run: Run, overview: Overview, args: SFTConfig, overwrite: bool, held:
         try:
             run.folder.mkdir(parents=True, exist_ok=True)
             held.enter_context(FileLock(run.folder / ".lock", timeout=0))
-            run.begin(overview.recipe, overview.facts(), overwrite)
+            run.begin(overview.recipe, data_facts(overview.train, overview.held_out), overwrite)
             verdict = run.finished, next(reversed(run.checkpoints()), None)
         except Timeout:
             verdict = Gemma4Error(f"Another process is training into {run.folder}. Stop it, or set another output.")

@@ -1,16 +1,14 @@
 """A recipe's job before any weights are loaded: its data, its length, and whether it fits."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
-from gemma4_ft.conversation import Json
 from gemma4_ft.encode.checkpoint import Checkpoint
 from gemma4_ft.engine.memory import GIB, Footprint, MemoryPlan, usable
 from gemma4_ft.engine.setup import capacity
@@ -19,18 +17,13 @@ from gemma4_ft.errors import UsageError
 from gemma4_ft.model.adapters import add_adapters, has_expert_adapters, lora_config, saved_config, targeted_towers
 from gemma4_ft.model.loading import choose_dtype, empty_model, load_config
 from gemma4_ft.model.structure import tower_adapters
-from gemma4_ft.pipeline.summary import Summary
-from gemma4_ft.recipe.data import Trees, join, load_trees, longest_step
+from gemma4_ft.recipe.data import Trees, join, longest_step
 from gemma4_ft.recipe.memory_options import MemoryOptions
-from gemma4_ft.recipe.schema import DataSource, Recipe
-from gemma4_ft.recipe.source import Source
-from gemma4_ft.recipe.split import split
+from gemma4_ft.recipe.schema import Recipe
 from gemma4_ft.recipe.stored_media import longest_media
 from gemma4_ft.train.arguments import RECIPE_DEFAULTS
 from gemma4_ft.train.batching import epoch_size
-from gemma4_ft.train.ranks import launch_id
-
-_TELLING_TOKENS, _TELLING_CONVERSATIONS = 200, 10
+from gemma4_ft.train.job_data import data_lines, data_warnings
 
 
 def start_folder(recipe: Recipe) -> Path | None:
@@ -60,21 +53,6 @@ def _towers(recipe: Recipe, train: list[Trees], held_out: list[Trees]) -> frozen
                 f"The training data has no {min(idle)}, so adapters on that tower would never learn. Remove them."
             )
     return adapted.union(longest_media(part.table for part in train + held_out))
-
-
-def load_data(
-    recipe: Recipe, checkpoint: Checkpoint, report: Callable[[Summary], None]
-) -> tuple[list[Trees], list[Trees]]:
-    """The sources to train on, and those held out."""
-
-    def load(source: DataSource, group_by: str | None = None) -> Trees:
-        described = Source(source.path, source.weight, recipe.options_of(source), recipe.reading_of(source))
-        return load_trees(described, checkpoint, recipe.skip_invalid, group_by, report, launch_id())
-
-    if isinstance(recipe.eval_data, float):
-        seed = recipe.trainer.get("data_seed") or recipe.trainer.get("seed", 42)
-        return split([load(source, recipe.eval_group) for source in recipe.data], recipe.eval_data, seed)
-    return list(map(load, recipe.data)), list(map(load, recipe.eval_data or []))
 
 
 @dataclass
@@ -126,19 +104,6 @@ class Overview:
         steps = settings.get("max_steps", -1)
         return int(steps) if steps > 0 else math.ceil(per_epoch * settings["num_train_epochs"])
 
-    def facts(self) -> dict[str, Json]:
-        """What a run records of its data. `records` are the held-out row numbers, from 0."""
-
-        def describe(part: Trees) -> dict[str, Json]:
-            kept = {key: part.manifest[key] for key in ("format", "template", "counts")}
-            counts = {"conversations": len(part.table), "trained_tokens": dict(part.trained_tokens())}
-            return {"name": part.name, "fingerprint": part.fingerprint, "weight": part.weight, **counts, **kept}
-
-        return {
-            "data": [describe(part) for part in self.train],
-            "eval_data": [describe(part) | {"records": part.column("record").tolist()} for part in self.held_out],
-        }
-
     def lines(self) -> Iterator[str]:
         footprint, plan = self.footprint, self.plan
         stored = f", {footprint.quantized_share:.0%} of the weights in 4 bits" if footprint.quantized else ""
@@ -149,13 +114,7 @@ class Overview:
         for kind in sorted(self.towers):
             state = "adapted" if tower_adapters(self.shapes.get_base_model(), kind) else "frozen"
             yield f"Tower     {kind}, {state}; the longest item has {footprint.media.get(kind, 0):,} tokens"
-        for label, parts in (("Train   ", self.train), ("Held out", self.held_out)):
-            for part in parts:
-                tokens = ", ".join(f"{count:,} {kind}" for kind, count in part.trained_tokens().items())
-                weight = f" at weight {part.weight:g}" if part.weight != 1 and parts is self.train else ""
-                lost = {kind: n for kind, n in part.manifest["records"].items() if kind != "kept"}
-                left_out = "".join(f"; {count:,} {kind}" for kind, count in lost.items())
-                yield f"{label}  {part.name}: {len(part.table):,} conversations{weight}; tokens: {tokens}{left_out}"
+        yield from data_lines(self.train, self.held_out)
         yield f"Length    {self.optimizer_steps:,} optimizer steps of {self.recipe.batch_size} conversations"
         yield (
             f"Memory    {plan.total / GIB:.2f} of {self.capacity / GIB:.2f} GiB: longest step {self.longest:,} tokens,"
@@ -163,21 +122,7 @@ class Overview:
         )
         sizes = plan.parts | {"per-layer embeddings, on the host and not counted": footprint.host_bytes}
         yield from (f"          {size / GIB:6.2f} GiB {name}" for name, size in sizes.items() if size >= GIB / 200)
-        yield from (f"warning: {warning}" for warning in self._warnings())
-
-    def _warnings(self) -> Iterator[str]:
-        for part in {part.name: part for part in self.held_out + self.train}.values():
-            if findings := ", ".join(f"{count:,} {code}" for code, count in part.manifest["findings"].items()):
-                yield f"{part.name} has findings: {findings}. `gemma4-ft validate` shows them."
-        if not self.held_out:
-            return
-        conversations = sum(len(part.table) for part in self.held_out)
-        tokens = sum(part.trained_tokens().total() for part in self.held_out)
-        if conversations < _TELLING_CONVERSATIONS or tokens < _TELLING_TOKENS:
-            yield f"{conversations} held-out conversations with {tokens} trained tokens are too few to tell much."
-        seen, held = (np.concatenate([p.column("tree_hash") for p in parts]) for parts in (self.train, self.held_out))
-        if overlap := int(np.isin(held, seen).sum()):
-            yield f"{overlap:,} held-out conversations are in the training data too, so their loss will flatter."
+        yield from (f"warning: {warning}" for warning in data_warnings(self.train, self.held_out))
 
     def remedy(self) -> str:
         """What would make a job fit that does not."""

@@ -1,11 +1,16 @@
 """Arguments against the JSON Schema of their tool, with bounded work and no network."""
 
+__lazy_modules__ = ["jsonschema", "referencing", "regex"]
+
 from collections.abc import Callable, Iterator
 from functools import cache, lru_cache, reduce
 from itertools import islice
 from typing import Any
 
+import regex
+from jsonschema import Draft7Validator, Draft202012Validator, ValidationError, validators
 from msgspec.json import decode, encode
+from referencing import Registry
 
 from gemma4_ft.conversation import Json
 from gemma4_ft.findings import Code
@@ -105,7 +110,6 @@ _budget = _Budget()
 
 @lru_cache(256)
 def _validator(json: bytes) -> Any:
-    from referencing import Registry
 
     # A registry without a way to retrieve leaves remote references unresolved.
     return _validator_class(tuple_items=b'"items":[' in json)(_without_dialect(decode(json)), registry=Registry())
@@ -113,7 +117,6 @@ def _validator(json: bytes) -> Any:
 
 @cache
 def _validator_class(tuple_items: bool) -> Any:
-    from jsonschema import Draft7Validator, Draft202012Validator, validators
 
     base: Any = Draft7Validator if tuple_items else Draft202012Validator
     keywords = {**base.VALIDATORS, "pattern": _pattern, "patternProperties": _pattern_properties}
@@ -121,7 +124,6 @@ def _validator_class(tuple_items: bool) -> Any:
 
 
 def _pattern(validator: Any, pattern: str, instance: Json, schema: Json) -> Iterator[Exception]:
-    from jsonschema import ValidationError
 
     if isinstance(instance, str) and not _matches(pattern, instance):
         yield ValidationError(f"{short(instance, 40)!r} does not match {pattern!r}")
@@ -135,7 +137,6 @@ def _pattern_properties(validator: Any, patterns: Json, instance: Json, schema: 
 
 
 def _matches(pattern: str, text: str) -> bool:
-    import regex
 
     return regex.search(pattern, text, timeout=_PATTERN_SECONDS) is not None
 

@@ -1,7 +1,13 @@
 """Parquet and Arrow files, and the datasets of the `datasets` library. Lines are numbers of rows, from 1."""
 
+__lazy_modules__ = ["datasets", "pyarrow", "pyarrow.parquet"]
+
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
+
+import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from gemma4_ft.conversation import Json
 from gemma4_ft.errors import Gemma4Error, UsageError
@@ -12,8 +18,6 @@ _BATCH_ROWS = 256
 
 
 def arrow_records(stream: IO[bytes], file: str, parquet: bool) -> Iterator[Record]:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
 
     try:
         if parquet:
@@ -41,7 +45,6 @@ def dataset_records(dataset: Any, file: str) -> Iterator[Record]:
 
 
 def hub_records(name: str, config: str | None, split: str, file: str) -> Iterator[Record]:
-    import datasets
 
     try:
         dataset = datasets.load_dataset(name, config, split=split)

@@ -1,5 +1,7 @@
 """One file: its compression and its container, both told by its name."""
 
+__lazy_modules__ = ["pyarrow"]
+
 import bz2
 import gzip
 import lzma
@@ -10,6 +12,8 @@ from io import BufferedReader, BytesIO
 from pathlib import Path, PurePath
 from typing import IO, Any
 
+import pyarrow as pa
+
 from gemma4_ft.errors import Gemma4Error
 from gemma4_ft.read.containers.arrow import arrow_records
 from gemma4_ft.read.containers.delimited import delimited_records
@@ -18,7 +22,6 @@ from gemma4_ft.read.records import Record
 
 
 def _open_zstd(path: Path) -> IO[bytes]:
-    import pyarrow as pa
 
     return BufferedReader(pa.input_stream(str(path), compression="zstd"))
 
