@@ -34,8 +34,11 @@ class Result:
 
 @dataclass(slots=True)
 class System:
+    """`thinking` says that the data opened it with `<|think|>`, which turns thinking on."""
+
     text: str
     trained: bool = True
+    thinking: bool = False
 
 
 @dataclass(slots=True)

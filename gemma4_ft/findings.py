@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct, field
 
@@ -20,18 +20,21 @@ class Code:
     severity: Severity
     remedy: str
 
-    def at(self, file: str, line: int, message: str) -> "Finding":
-        return Finding(file, line, self.name, self.severity, message, self.remedy)
+    def at(self, file: str, line: int, message: str, subject: str = "") -> "Finding":
+        return Finding(file, line, self.name, self.severity, message, self.remedy, subject)
 
 
 @dataclass(frozen=True)
 class Finding:
+    """Findings of one code with the same `subject`, such as a column, are reported once for the whole dataset."""
+
     file: str
     line: int
     code: str
     severity: Severity
     message: str
     remedy: str
+    subject: str = ""
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}  {self.severity}  {self.code}\n  {self.message}\n  {self.remedy}"
@@ -48,6 +51,18 @@ class RecordStopped(Gemma4Error):
         return f"{self.message} {self.code.remedy}"
 
 
+class Reading(NamedTuple):
+    """How a record was read. Records of one shape share one.
+
+    `uses` pairs each key with what became of it. `classes` pairs a label or split column with the class of its value,
+    for the checks that only the whole source can settle.
+    """
+
+    dialect: str
+    uses: tuple[tuple[str, str], ...]
+    classes: tuple[tuple[str, str], ...] = ()
+
+
 class Notes(Struct):
     """The findings about one record, and counts of what was done to it on purpose.
 
@@ -58,9 +73,10 @@ class Notes(Struct):
     line: int = 1
     findings: list[Finding] = field(default_factory=list)
     counts: dict[str, int] = field(default_factory=partial(defaultdict, int))
+    reading: Reading | None = None
 
-    def add(self, code: Code, message: str) -> None:
-        self.findings.append(code.at(self.file, self.line, message))
+    def add(self, code: Code, message: str, subject: str = "") -> None:
+        self.findings.append(code.at(self.file, self.line, message, subject))
 
     @property
     def rejected(self) -> bool:

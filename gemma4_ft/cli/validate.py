@@ -47,6 +47,7 @@ def _print_json(data: list[str], settings: dict[str, Any]) -> Summary:
 
         summary = validate_data(data, examples=0, on_finding=write, **settings)
         counts = {name: getattr(summary, name) for name in ("records", "errors", "warnings", "statuses", "counts")}
+        counts["account"] = summary.account.lines()
         sys.stdout.buffer.write(json.dumps(counts)[:-1].encode() + b', "findings": [')
         findings.seek(0)
         shutil.copyfileobj(findings, sys.stdout.buffer)

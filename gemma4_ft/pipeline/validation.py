@@ -18,7 +18,7 @@ from gemma4_ft.pipeline.job import Job, Prepared
 from gemma4_ft.pipeline.media import by_content
 from gemma4_ft.pipeline.stream import Outcome, process
 from gemma4_ft.pipeline.summary import Summary
-from gemma4_ft.read import ReadOptions, Record, decode_record, mixed_splits, unused_scores
+from gemma4_ft.read import ReadOptions, Record, check_sources, decode_record, unused_scores
 from gemma4_ft.validate.dataset import Repeats, Scores, fingerprint, prompt_fingerprint
 from gemma4_ft.validate.tokens import Auditor, Row, is_tokenised
 
@@ -139,8 +139,9 @@ class Tally:
 
     def end_source(self, source: Any) -> None:
         """`convert` refuses a source that leaves nothing, so that is an error even if no record has one."""
-        for found in mixed_splits(source):
+        for found in check_sources(source):
             self.summary.add_finding(found)
+        self.summary.end_source()
         statuses, self._before = self.summary.statuses - self._before, self.summary.statuses.copy()
         if not (statuses["kept"] or statuses["rejected"]):
             first = source[0] if isinstance(source, list | tuple) and source else source

@@ -1,18 +1,21 @@
 """One decoded record to a conversation: select it, find its dialect, and assemble what that drafts."""
 
+from collections.abc import Sequence
+
 import msgspec
 
-from gemma4_ft.conversation import Conversation, Json, Media
+from gemma4_ft.conversation import Conversation, Json, Media, Tool
 from gemma4_ft.findings import Notes
 from gemma4_ft.read import media
 from gemma4_ft.read.assemble import assemble
 from gemma4_ft.read.columns import NAMES, first, folded, mapped
+from gemma4_ft.read.conditions import apply_where
 from gemma4_ft.read.dialects import chat, glaive, hermes, logs, table, text
 from gemma4_ft.read.dialects.speech import Speech, as_chat
 from gemma4_ft.read.draft import Draft
+from gemma4_ft.read.options import ReadOptions
 from gemma4_ft.read.padding import remove_padding
-from gemma4_ft.read.records import ReadOptions
-from gemma4_ft.read.selection import apply_where, drop_if_labelled_bad
+from gemma4_ft.read.selection import drop_if_labelled_bad
 from gemma4_ft.read.tools import read_padded_tools
 from gemma4_ft.read.unknown import unknown_record
 from gemma4_ft.read.values import lone_surrogate, too_deep
@@ -23,7 +26,13 @@ _encode = msgspec.json.Encoder().encode
 
 
 def read_conversation(
-    data: Json, notes: Notes, options: ReadOptions = _DEFAULTS, speech: Speech | None = None
+    data: Json,
+    notes: Notes,
+    options: ReadOptions = _DEFAULTS,
+    speech: Speech | None = None,
+    *,
+    literal: bool = False,
+    tools: Sequence[Tool] = (),
 ) -> Conversation:
     """Faults go to `notes`, and the conversation is fit to use only if none is an error. Raises `RecordStopped`."""
     try:

@@ -21,6 +21,11 @@ _TRAINING = frozenset({"train", "training"})
 _HELD_OUT = frozenset({"test", "testing", "valid", "validation", "val", "dev", "eval", "evaluation"})
 
 
+def check_sources(sources: Any) -> Iterator[Finding]:
+    """What the names of the files show, before any is read."""
+    yield from mixed_splits(sources)
+
+
 def mixed_splits(sources: Any) -> Iterator[Finding]:
     for path in named_paths(sources):
         files = _contents(path)

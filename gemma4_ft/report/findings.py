@@ -34,8 +34,9 @@ def grouped(summary: Summary) -> list[Group]:
     return sorted(groups, key=lambda group: (group.examples[0].severity != "error", -group.total))
 
 
-def print_summary(summary: Summary, to_stderr: bool = False) -> None:
-    text = "\n".join([*_groups(summary), *_totals(summary)])
+def print_summary(summary: Summary, to_stderr: bool = False, with_account: bool = True) -> None:
+    account = map(_one_line, summary.account.lines() if with_account else [])
+    text = "\n".join([*_groups(summary), *account, *_totals(summary)])
     click.echo(text, err=to_stderr, color=False if os.environ.get("NO_COLOR") else None)
 
 
