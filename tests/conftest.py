@@ -56,7 +56,7 @@ def cli():
 
 @pytest.fixture(scope="session")
 def checkpoint(request, tmp_path_factory):
-    """Maps "tiny" or a published size to a small checkpoint folder with weights. Only "tiny" needs no outside data."""
+    """Maps "tiny" or a published size to a small checkpoint folder with weights. The real tokenizer is outside data."""
     import torch
 
     from gemma4_ft.encode.checkpoint import Checkpoint
@@ -68,7 +68,7 @@ def checkpoint(request, tmp_path_factory):
         if size == "tiny":
             load_model(Checkpoint("tiny"), torch.float32)
             return Checkpoint("tiny").folder
-        published = request.getfixturevalue("hub")[size]
-        return shrink(published, tmp_path_factory.mktemp("checkpoint") / "model", real_tokenizer)
+        published = request.getfixturevalue("hub")[size] if real_tokenizer else None
+        return shrink(size, tmp_path_factory.mktemp("checkpoint") / "model", published)
 
     return folder

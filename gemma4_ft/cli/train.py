@@ -1,7 +1,6 @@
 __lazy_modules__ = ["gemma4_ft.train.job"]
 
 import json
-import os
 
 import click
 
@@ -54,10 +53,6 @@ def command(recipe: str, overrides: tuple[str, ...], dry_run: bool, memory: str 
     After an interruption, the same command continues from the last checkpoint.
     """
     loaded = load_recipe(recipe, [*overrides, *([f"memory.limit={memory}"] if memory else [])])
-    # Micro-batches differ in size, which would fragment the GPU's memory. Read when torch is imported.
-    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
-        os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
-
     if not dry_run:
         train_recipe(loaded, overwrite=overwrite)
         return

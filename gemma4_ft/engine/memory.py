@@ -1,27 +1,45 @@
-"""Plan memory from shapes alone: the token budget of a micro-batch, and how many layers to recompute."""
+"""Plan memory from shapes alone: the token budget of a pass, how many layers to recompute, and whether to carry.
 
-from collections.abc import Iterator
+With T tokens in a pass and a longest step of L tokens, the peak is
+
+    weights + adapters and optimizer
+    + T * (what the kept layers save + one hidden state for each recomputed layer)      activations
+    + L * (keys and values of all layers, and their gradients)                          if they are carried
+    + the most that one layer's backward pass, or the head, needs at a time             working space
+
+Of the plans that fit, the fastest wins. Every token is taken to be trained, which is the worst case.
+"""
+
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any, NamedTuple
 
-import psutil
-import torch
-
 from gemma4_ft.engine import head
-from gemma4_ft.engine.plan.blocks import BLOCK
+from gemma4_ft.engine.paths import FastPaths, sdpa_pairs
+from gemma4_ft.engine.plan.cuts import repeat_limit
+from gemma4_ft.engine.plan.visibility import BLOCK
+from gemma4_ft.engine.tower_memory import TowerFootprint
 from gemma4_ft.model.adapters import has_expert_adapters
+from gemma4_ft.model.device import GIB, Device
 from gemma4_ft.model.placement import quantizable
-from gemma4_ft.model.quantization import is_quantized
-from gemma4_ft.model.structure import base_model, first_shared_layer
+from gemma4_ft.model.quantization import is_quantized, value_count
+from gemma4_ft.model.structure import base_model, first_shared_layer, frozen_values, has_experts, key_width
 from gemma4_ft.recipe.memory_options import MemoryOptions
 
-GIB = 1 << 30
 SMALLEST_BUDGET = 256
 _NF4_BYTES = 0.5 + 1 / 64 + 4 / (64 * 256)  # the value, its block's 8-bit scale, and the scales' scale
 _ADAPTER_BYTES = 16  # value, gradient and two moments, in fp32
-_AMPLE_BUDGET = {"cpu": 1024, "cuda": 8192}  # a CPU gains nothing from more, and pays for touching new memory
-_PASS_COST = {"cpu": 64, "cuda": 1024}  # in tokens
+_JOINED_ADAPTERS = 1.5  # the zeros of the block-diagonal matrices
+
+
+class _Pace(NamedTuple):
+    ample_budget: int
+    """A pass gains nothing from more tokens. A CPU even pays for touching new memory."""
+    pass_cost: int
+    """What one more pass costs, in tokens."""
+
+
+_CPU, _GPU = _Pace(1024, 64), _Pace(16384, 1024)
 
 
 @dataclass(frozen=True)
@@ -35,136 +53,171 @@ class MemoryPlan:
     def total(self) -> int:
         return sum(self.parts.values())
 
+    def __str__(self) -> str:
+        return f"{self.total / GIB:.2f} GiB, micro-batches of {self.budget:,}, {self.recomputed} layers recomputed"
+
 
 class _Layer(NamedTuple):
-    """Numbers of values for each token."""
+    """Bytes for each token."""
 
     saved: int
+    """Kept for the backward pass."""
     working: int
-    keys: int
-    shared: bool
+    """On top of that, while the backward pass runs."""
+    keys_and_values: int
+    shares_kv: bool
 
 
 class Footprint:
-    """What a model with adapters needs on one device. The model may be on the meta device, and not yet placed."""
+    """What a model with adapters needs on one device. The model may be on the meta device, and not yet placed.
 
-    def __init__(self, model: Any, device_type: str, quantize: bool = False, shards: int = 1) -> None:
+    `media` has, for each kind in the data, the soft tokens of its longest item.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        device: Device,
+        paths: FastPaths | None = None,
+        quantize: bool = False,
+        shards: int = 1,
+        media: Mapping[str, int] | None = None,
+    ) -> None:
         base = base_model(model)
         decoder = base.model.language_model
-        self.config, self.device_type = decoder.config, "cpu" if device_type == "cpu" else "cuda"
+        self.config, self.device, self.paths, self.media = decoder.config, device, paths or FastPaths(), media or {}
         self.value_bytes = base.lm_head.weight.element_size()
-        rank, adapted_experts = model.active_peft_config.r, has_expert_adapters(model)
-        self.layers = [self._layer(n, layer, rank, adapted_experts) for n, layer in enumerate(decoder.layers)]
+        self._pace = _CPU if device.is_cpu else _GPU
+        self._sdpa_pairs = sdpa_pairs(device, decoder)
+        self._towers = TowerFootprint(base, self.media, self.value_bytes)
+        self._lora, self._adapted_experts = model.active_peft_config, has_expert_adapters(model)
+        self.layers = [self._layer(index, layer) for index, layer in enumerate(decoder.layers)]
+        # Compiled kernels index with int32, and a tensor beyond that would make the compiler start again.
+        self._most_tokens = (2**31 - 1) // max(2 * layer.mlp.intermediate_size for layer in decoder.layers)
 
         packed = [getattr(owner, name) for layer in decoder.layers for _, owner, name in quantizable(layer)]
         packed = [weight for weight in packed if quantize or is_quantized(weight)]
         table = getattr(getattr(decoder, "embed_tokens_per_layer", None), "weight", None)
         apart = {id(table), *map(id, packed)}
-        frozen = [weight for weight in model.parameters() if not weight.requires_grad and id(weight) not in apart]
-        in_layers = sum(_count(weight) for weight in decoder.layers.parameters() if not weight.requires_grad)
+        plain = [weight for weight in model.parameters() if not weight.requires_grad and id(weight) not in apart]
 
         self.trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
-        self.quantized, self.plain = sum(map(_count, packed)), sum(map(_count, frozen))
-        self.host_bytes = 0 if table is None else table.numel() * table.element_size()
+        self.quantized, self.plain = sum(map(value_count, packed)), sum(map(value_count, plain))
+        self.host_values = 0 if table is None else table.numel()
         self.weight_bytes = int(self.quantized * _NF4_BYTES + self.plain * self.value_bytes)
-        self.unpacked_bytes = max(map(_count, packed), default=0) * self.value_bytes
+        self.unpacked_bytes = max(map(value_count, packed), default=0) * self.value_bytes
         if shards > 1:
-            self.weight_bytes -= in_layers * self.value_bytes * (shards - 1) // shards
-            self.unpacked_bytes = 4 * in_layers * self.value_bytes // len(self.layers)  # two layers, and their buffers
-        late = sum(_count(w) for layer in decoder.layers[first_shared_layer(self.config) :] for w in layer.parameters())
-        self.scored_cost = (late + base.lm_head.weight.numel()) / (in_layers - late)
+            in_layers = frozen_values(decoder.layers) * self.value_bytes
+            self.weight_bytes -= in_layers * (shards - 1) // shards
+            self.unpacked_bytes = 4 * in_layers // len(self.layers)  # two gathered layers, and their buffers
 
     @property
     def quantized_share(self) -> float:
         """Of all frozen weights, the host's table included."""
-        return self.quantized / (self.quantized + self.plain + self.host_bytes / self.value_bytes)
-
-    @property
-    def group_pairs(self) -> int:
-        """Attention calls small enough for a CPU's cache, or few enough for a GPU."""
-        widest = max(layer.keys for layer in self.layers)
-        return 1 << 17 if self.device_type == "cpu" else BLOCK * ((1 << 24) // max(widest, 512))
+        return self.quantized / (self.quantized + self.plain + self.host_values)
 
     def plan(self, capacity: float, longest: int, options: MemoryOptions) -> MemoryPlan:
         """The fastest plan within `capacity` bytes, or else the smallest. `options` overrule it."""
-        plans = list(self._candidates(longest, options.token_budget, options.recompute_layers))
+        plans = list(self._candidates(longest, options))
         fitting = [plan for plan in plans if plan.total <= capacity]
         if not fitting:
             return min(plans, key=lambda plan: plan.total)
         return min(fitting, key=lambda plan: self._slowness(plan, longest))
 
+    def smaller_than(self, plan: MemoryPlan, longest: int) -> MemoryPlan | None:
+        """After `plan` ran out of memory: one that needs a third less of what a plan can change, if there is any."""
+        least = self.plan(0, longest, MemoryOptions())
+        if least.total >= plan.total:
+            return None
+        return self.plan(plan.total - (plan.total - least.total) / 3, longest, MemoryOptions())
+
     def estimate(self, budget: int, recomputed: int, carry: bool, longest: int) -> MemoryPlan:
-        """The peak if a micro-batch is full and every one of its tokens is trained."""
-        hidden, size, kept = self.config.hidden_size, self.value_bytes, len(self.layers) - recomputed
-        per_layer = getattr(self.config, "hidden_size_per_layer_input", 0) * len(self.layers)
-        saved = sum(layer.saved for layer in self.layers[:kept]) + recomputed * hidden + per_layer
-        keys = budget + longest * carry
+        hidden_bytes = self.config.hidden_size * self.value_bytes
+        kept = self.layers[: len(self.layers) - recomputed]
+        carried = longest if carry else 0
+        per_layer_inputs = getattr(self.config, "hidden_size_per_layer_input", 0) * len(self.layers) * self.value_bytes
+        saved = sum(layer.saved for layer in kept) + recomputed * hidden_bytes + per_layer_inputs
+
         backward = max(
-            budget * (layer.working + layer.saved * (n >= kept)) * size + self._attention(layer, keys, longest)
-            for n, layer in enumerate(self.layers)
+            budget * (layer.working + (layer.saved if index >= len(kept) else 0))
+            + self._attention(layer, budget + carried, longest)
+            for index, layer in enumerate(self.layers)
         )
-        logits = head.tile_elements(self.device_type) * 3 * size + min(budget, head.ROWS) * hidden * 16
-        carried = sum(layer.keys for layer in self.layers if not layer.shared) * 2 * size
+        logits = head.tile_elements(self.device.is_cpu) * (2 * self.value_bytes if self.paths.compile else 24)
+        sweep = logits + min(budget, head.ROWS) * self.config.hidden_size * 16 + 4 * budget * hidden_bytes
+        # At the end of a backward pass, the adapters' gradients exist once more in fp32.
+        working = max(backward + self.unpacked_bytes, sweep, 6 * self.trainable)
+
+        # The stack and its gradient, and the copy of it that each kept layer has joined to its own keys.
+        stack = 2 * _keys_and_values(self.layers) + _keys_and_values(kept)
+        joined = 2 * _JOINED_ADAPTERS * self.value_bytes  # and their gradients
         parts = {
             "weights": self.weight_bytes,
-            "adapters and optimizer": self.trainable * _ADAPTER_BYTES,
-            "activations": budget * saved * size,
-            "carried keys and values": carried * (2 * longest + min(budget, longest)) * carry,
-            "working space": max(
-                backward + self.unpacked_bytes, logits + 4 * budget * hidden * size, 4 * self.trainable
-            ),
+            "adapters and optimizer": int(self.trainable * (_ADAPTER_BYTES + joined)),
+            "activations": budget * saved,
+            "carried keys and values": carried * stack,
+            "working space": working,
+            "towers at work": self._towers.bytes(budget, longest),
         }
         return MemoryPlan(budget, recomputed, carry, parts)
 
-    def _candidates(self, longest: int, budget: int | None, recomputed: int | None) -> Iterator[MemoryPlan]:
-        ample = max(_AMPLE_BUDGET[self.device_type], min(2 * longest, 8 * _AMPLE_BUDGET[self.device_type]))
+    def _candidates(self, longest: int, options: MemoryOptions) -> Iterator[MemoryPlan]:
+        ample = max(self._pace.ample_budget, min(2 * longest, 8 * self._pace.ample_budget))
         ladder = (int(SMALLEST_BUDGET * 1.25**n) // 64 * 64 for n in range(40))
-        budgets = [budget] if budget else [*(n for n in ladder if n < ample), ample, longest]
-        counts = range(len(self.layers) + 1) if recomputed is None else [min(recomputed, len(self.layers))]
-        for tokens in budgets:
-            for carry in chain([True], [False] if tokens >= longest else []):
-                yield from (self.estimate(tokens, count, carry, longest) for count in counts)
+        budgets = [*(n for n in ladder if n < ample), ample, longest]
+        budgets = [options.token_budget] if options.token_budget else [n for n in budgets if n <= self._most_tokens]
+        counts = list(range(len(self.layers) + 1))
+        if options.recompute_layers is not None:
+            counts = [min(options.recompute_layers, len(self.layers))]
+        # An image that attends both ways cannot be cut, so no pass is smaller than one.
+        image = self.media.get("image", 0) if self.config.use_bidirectional_attention == "vision" else 0
+        for budget in dict.fromkeys(max(budget, image + repeat_limit(2 * image)) for budget in budgets):
+            for carry in (True, False) if budget >= longest else (True,):
+                yield from (self.estimate(budget, count, carry, longest) for count in counts)
 
     def _slowness(self, plan: MemoryPlan, longest: int) -> float:
-        """A forward pass is half of the work, whether it recomputes a layer or fills the stack."""
+        """Time relative to one uncut pass. A forward pass is half of the work, be it to recompute or to fill."""
         depth = longest / plan.budget
+        # Carrying repeats each token at most once. Without it, the repeated share grows with the depth of the cuts.
         cuts = 0.5 * depth**2 / (1 + depth**2) if plan.carry else 2 * depth**2
-        return 1 + 0.5 * plan.recomputed / len(self.layers) + cuts + _PASS_COST[self.device_type] / plan.budget
+        return 1 + 0.5 * plan.recomputed / len(self.layers) + cuts + self._pace.pass_cost / plan.budget
 
     def _attention(self, layer: _Layer, keys: int, longest: int) -> int:
-        gathered = max(min(self.group_pairs // BLOCK, keys * longest // BLOCK), longest + BLOCK)
-        pair_values = self.config.num_attention_heads * (4 if self.device_type == "cpu" else 2)
-        per_gathered = layer.keys * (4 * self.value_bytes + 4) + BLOCK * pair_values * self.value_bytes
-        return gathered * per_gathered + keys * layer.keys * (8 + 2 * self.value_bytes)
+        """The working space of attention's backward pass over so many keys."""
+        joined_and_gradient = 2 * keys * layer.keys_and_values
+        if self.paths.flex_attention:
+            return joined_and_gradient
+        in_fp32 = layer.keys_and_values * 4 // self.value_bytes
+        gathered = max(min(self._sdpa_pairs // BLOCK, keys * longest // BLOCK), longest + BLOCK)
+        scores = BLOCK * self.config.num_attention_heads * (4 if self.device.is_cpu else 2) * self.value_bytes
+        per_gathered = 2 * layer.keys_and_values + in_fp32 // 2 + scores
+        return gathered * per_gathered + keys * in_fp32 + joined_and_gradient // 2
 
-    def _layer(self, index: int, layer: Any, rank: int, adapted_experts: bool) -> _Layer:
-        attention, hidden, wide = layer.self_attn, self.config.hidden_size, layer.mlp.intermediate_size
-        queries = self.config.num_attention_heads * attention.head_dim
-        keys, shared = queries // attention.num_key_value_groups, index >= first_shared_layer(self.config)
-        saved = 6 * hidden + 3 * queries + 3 * wide + 7 * rank + (0 if shared else 4 * keys)
-        if per_layer := getattr(self.config, "hidden_size_per_layer_input", 0):
-            saved += hidden + per_layer
-        working = 2 * wide + 2 * hidden
-        if hasattr(layer, "experts"):
-            top, narrow = self.config.top_k_experts, self.config.moe_intermediate_size
-            saved += 3 * hidden + top * (3 * narrow + hidden + (hidden + narrow) * adapted_experts)
+    def _layer(self, index: int, layer: Any) -> _Layer:
+        config, size = self.config, self.value_bytes
+        hidden, wide = config.hidden_size, layer.mlp.intermediate_size
+        queries, keys = config.num_attention_heads * layer.self_attn.head_dim, key_width(layer)
+        shares_kv = index >= first_shared_layer(config)
+        own_kv = 0 if shares_kv else 2 * keys
+
+        # Each norm keeps its input, each adapter its input and its low-rank product, and attention its states.
+        normed = 4 * hidden + queries + own_kv
+        saved = 2 * hidden + 2 * queries + own_kv + 3 * wide + 7 * self._lora.r
+        working = 3 * wide + 2 * hidden
+        if per_layer := getattr(config, "hidden_size_per_layer_input", 0):
+            normed, saved = normed + hidden, saved + per_layer
+        if has_experts(config):
+            top, narrow = config.top_k_experts, config.moe_intermediate_size
+            normed += 2 * hidden
+            saved += top * (3 * narrow + hidden + (hidden + narrow) * self._adapted_experts)
             working = max(working, top * 3 * hidden)
-        return _Layer(saved, working, keys, shared)
+        if self._lora.lora_dropout:  # each adapter's own dropped input, and the mask
+            saved += 4 * hidden + 2 * queries + 2 * wide
+        if self.paths.compile:
+            return _Layer((normed + saved) * size, working * size, 2 * keys * size, shares_kv)
+        # Uncompiled, a norm keeps two values in fp32, and the MLP its activation too.
+        return _Layer(normed * 8 + (saved + wide) * size, (working + 2 * wide) * size, 2 * keys * size, shares_kv)
 
 
-def free_memory(device: torch.device, local_ranks: int = 1) -> int:
-    """What this process can still allocate, less a margin for fragmentation."""
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return int(0.95 * (torch.cuda.mem_get_info(device)[0] + cached)) - GIB // 4
-
-    return int(0.8 * psutil.virtual_memory().available / local_ranks)
-
-
-def usable(card_bytes: float) -> float:
-    """What a card of this size leaves for tensors, after the driver's share and a margin for fragmentation."""
-    return 0.95 * (card_bytes - GIB / 2) - GIB // 4
-
-
-def _count(weight: Any) -> int:
-    return int(weight.quant_state.shape.numel() if is_quantized(weight) else weight.numel())
+def _keys_and_values(layers: list[_Layer]) -> int:
+    return sum(layer.keys_and_values for layer in layers if not layer.shares_kv)

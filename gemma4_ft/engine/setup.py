@@ -1,58 +1,49 @@
-"""How a model will be run: the memory plan, and the planner's and engine's settings that follow from it."""
+"""What follows from a model and its memory: the room that a job has, and the planner's settings."""
 
-import os
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from gemma4_ft.engine.engine import Engine
-from gemma4_ft.engine.kernels import compiler_works
-from gemma4_ft.engine.memory import GIB, Footprint, MemoryPlan, free_memory, usable
-from gemma4_ft.engine.plan.blocks import Sight
 from gemma4_ft.engine.plan.passes import Layout
-from gemma4_ft.model.structure import first_shared_layer
+from gemma4_ft.engine.plan.visibility import ImageAttention
+from gemma4_ft.model.device import GIB, Device, usable
+from gemma4_ft.model.structure import base_model, first_shared_layer, frozen_values, is_sharded, window_of
 from gemma4_ft.recipe.memory_options import MemoryOptions
 
-_WORTH_COMPILING = 512  # hidden size
 
-
-def capacity(options: MemoryOptions, device: torch.device, in_use: int = 0) -> float:
+def capacity(options: MemoryOptions, device: Device, in_use: int = 0) -> float:
     """Bytes for the whole job, of which `in_use` are allocated already. All ranks agree on the least."""
     if options.limit_gib is not None:
         return usable(options.limit_gib * GIB)
-    free = torch.tensor(free_memory(device, int(os.environ.get("LOCAL_WORLD_SIZE", "1"))) + in_use)
+    free = torch.tensor(device.free_memory() + in_use)
     if dist.is_initialized():
-        dist.all_reduce(free := free.to(device), dist.ReduceOp.MIN)
+        dist.all_reduce(free := free.to(device.where), dist.ReduceOp.MIN)
     return int(free)
 
 
-def make_layout(footprint: Footprint, plan: MemoryPlan, rank: int = 0, ranks: int = 1, sharded: bool = False) -> Layout:
-    config = footprint.config
+def make_layout(model: Any, budget: int, carry: bool = True, rank: int = 0, ranks: int = 1) -> Layout:
+    base = base_model(model)
+    decoder = base.model.language_model
+    config, shared_from = decoder.config, first_shared_layer(decoder.config)
+    early, late = frozen_values(decoder.layers[:shared_from]), frozen_values(decoder.layers[shared_from:])
     return Layout(
-        windows={kind: config.sliding_window if kind == "sliding_attention" else None for kind in config.layer_types},
-        budget=plan.budget,
-        carry=plan.carry,
-        shares_kv=first_shared_layer(config) < config.num_hidden_layers,
-        scored_cost=footprint.scored_cost,
-        group_pairs=footprint.group_pairs,
+        windows={kind: window_of(config, kind) for kind in config.layer_types},
+        budget=budget,
+        carry=carry,
+        shares_kv=shared_from < config.num_hidden_layers,
+        scored_cost=(late + base.lm_head.weight.numel()) / early,
         rank=rank,
         ranks=ranks,
-        lockstep=sharded,
-        sights=_sights(config),
+        lockstep=is_sharded(model),
+        image_attention=_image_attention(config),
     )
 
 
-def _sights(config: Any) -> dict[str, Sight]:
+def _image_attention(config: Any) -> dict[str, ImageAttention]:
     """As in transformers: 12B sees a whole image in every layer, and 26B-A4B and 31B both ways in the sliding ones."""
     if config.use_bidirectional_attention != "vision":
         return {}
     if config.model_type.startswith("gemma4_unified"):
         return dict.fromkeys(config.layer_types, "whole")
     return {"sliding_attention": "window"}
-
-
-def make_engine(footprint: Footprint, plan: MemoryPlan, device: torch.device, compile: bool | None = None) -> Engine:
-    """By default kernels are compiled for every published size, and not for toy models, which would only wait."""
-    wanted = footprint.config.hidden_size >= _WORTH_COMPILING if compile is None else compile
-    return Engine(plan.recomputed, wanted and compiler_works(device))

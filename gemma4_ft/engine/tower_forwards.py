@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from gemma4_ft.engine.plan.passes import StepPlan
+from gemma4_ft.engine.plan.passes import BatchPlan
 from gemma4_ft.engine.swaps import Forward, swap_attention
 from gemma4_ft.model.structure import tower_adapters, tower_layers
 
@@ -17,7 +17,7 @@ _ATTENTION, _QUERIES = "gemma4_ft_patches", 512
 _BOUNDS = ("input_min", "input_max", "output_min", "output_max")
 
 
-def tower_forwards(model: Any, plan: StepPlan, undo: ExitStack) -> Iterator[tuple[nn.Module, Forward]]:
+def tower_forwards(model: Any, plan: BatchPlan, undo: ExitStack) -> Iterator[tuple[nn.Module, Forward]]:
     """Each module whose forward is to be replaced for this plan. Any other change is taken back by `undo`."""
     weight = model.lm_head.weight
     for kind in {item.kind for item in plan.items.values()}:

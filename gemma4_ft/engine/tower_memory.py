@@ -1,41 +1,28 @@
-"""The memory plan of a job with media. `Footprint` has the towers' weights already; this adds their work."""
+"""The memory that the towers need while they work. Their weights are counted with the model's."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
-from gemma4_ft.engine.memory import Footprint, MemoryPlan
-from gemma4_ft.engine.plan.cuts import repeat_limit
 from gemma4_ft.engine.towers import CALL_TOKENS
-from gemma4_ft.model.structure import base_model, require_tower, tower_adapters, tower_layers
-from gemma4_ft.recipe.memory_options import MemoryOptions
+from gemma4_ft.model.structure import require_tower, tower_adapters, tower_layers
 
 
-class MediaFootprint(Footprint):
+class TowerFootprint:
     """`media` has, for each kind in the data, the soft tokens of its longest item."""
 
-    def __init__(self, model: Any, device_type: str, *, media: Mapping[str, int], **settings: Any) -> None:
-        super().__init__(model, device_type, **settings)
-        self.media = media
-        self._towers = [self._tower(base_model(model), kind, longest) for kind, longest in media.items()]
+    def __init__(self, model: Any, media: Mapping[str, int], value_bytes: int) -> None:
+        self.media, self.value_bytes = media, value_bytes
+        self._hidden = model.config.text_config.hidden_size
+        self._towers = [self._tower(model, kind, longest) for kind, longest in media.items()]
 
-    def plan(self, capacity: float, longest: int, options: MemoryOptions) -> MemoryPlan:
-        """An image that attends both ways cannot be cut, so no micro-batch is smaller than one."""
-        plan = super().plan(capacity, longest, options)
-        image = self.media.get("image", 0) if self.config.use_bidirectional_attention == "vision" else 0
-        if image and plan.budget < (least := image + repeat_limit(2 * image)):
-            return super().plan(capacity, longest, replace(options, token_budget=least))
-        return plan
-
-    def estimate(self, budget: int, recomputed: int, carry: bool, longest: int) -> MemoryPlan:
-        plan = super().estimate(budget, recomputed, carry, longest)
+    def bytes(self, budget: int, longest: int) -> int:
         if not self.media:
-            return plan
+            return 0
         # A pass may hold the end of one item and the start of another. Carried items wait for their own pass.
         tokens = budget + 2 * max(self.media.values())
-        embeddings = (2 * tokens + longest) * self.config.hidden_size * self.value_bytes
+        embeddings = (2 * tokens + longest) * self._hidden * self.value_bytes
         saved, working = map(max, zip(*self._towers, strict=True))
-        return replace(plan, parts={**plan.parts, "towers at work": embeddings + tokens * saved + working})
+        return embeddings + tokens * saved + working
 
     def _tower(self, model: Any, kind: str, longest: int) -> tuple[int, int]:
         """The bytes that are saved for each soft token, and those that one call needs while it runs."""

@@ -3,28 +3,33 @@
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
+from itertools import batched
 from typing import Any
 
+import numpy as np
 import torch
 
 from gemma4_ft.conversation import Json
 from gemma4_ft.encode.masks import MarkedStep
 from gemma4_ft.encode.tree import build_tree
 from gemma4_ft.engine.engine import Engine
-from gemma4_ft.engine.memory import Footprint, free_memory
-from gemma4_ft.engine.plan.passes import plan_step
+from gemma4_ft.engine.memory import Footprint
+from gemma4_ft.engine.paths import FastPaths
+from gemma4_ft.engine.plan.passes import plan_batch
 from gemma4_ft.engine.setup import make_layout
 from gemma4_ft.errors import Gemma4Error
 from gemma4_ft.evaluate.cases import Cases
 from gemma4_ft.format.options import Author
 from gemma4_ft.generate.decoding import Generator
 from gemma4_ft.generate.replies import Reply, read_reply
+from gemma4_ft.model.device import Device
 from gemma4_ft.model.served import Served
 from gemma4_ft.model.structure import base_model
 from gemma4_ft.model.tuned import load_tuned
 from gemma4_ft.recipe.memory_options import MemoryOptions
 
 _TOGETHER = 64  # conversations in one plan
+_WRITTEN = (Author.THOUGHT, Author.ANSWER, Author.CALL)
 _BUDGET = 2048  # tokens in one pass
 
 
@@ -57,21 +62,28 @@ def run_models(
 
 def losses_by_kind(model: Any, conversations: list[list[MarkedStep]]) -> dict[str, Json]:
     """The mean loss of each kind of token that the model writes, whether the run trained it or not."""
-    device = base_model(model).lm_head.weight.device
-    footprint, longest = Footprint(model, device.type), max(s.size.length for steps in conversations for s in steps)
-    memory = footprint.plan(free_memory(device), longest, MemoryOptions(token_budget=_BUDGET))
-    layout, losses = make_layout(footprint, memory), {}
-    for author in (Author.THOUGHT, Author.ANSWER, Author.CALL):
-        trees = [build_tree([_only(step, author) for step in steps]) for steps in conversations]
-        trees, total, tokens = [tree for tree in trees if tree.trained.any()], 0.0, 0
-        for start in range(0, len(trees), _TOGETHER):
-            plan = plan_step(trees[start : start + _TOGETHER], layout)
-            total, tokens = total + float(Engine().loss(model, plan)), tokens + plan.weight
-        if tokens:
-            losses[author.name.lower()] = {"loss": total / tokens, "tokens": tokens}
-    return losses
+    device = Device.of(base_model(model).lm_head.weight.device)
+    config, dtype = base_model(model).config.text_config, base_model(model).lm_head.weight.dtype
+    paths = FastPaths.best(device, config, dtype, compile=False)  # compiling would take longer than scoring
+    longest = max(step.size.length for steps in conversations for step in steps)
+    memory = Footprint(model, device, paths).plan(device.free_memory(), longest, MemoryOptions(token_budget=_BUDGET))
+    engine, layout = Engine(model, device, paths), make_layout(model, memory.budget, memory.carry)
+
+    totals, tokens = np.zeros((2, len(Author)))
+    for together in batched(conversations, _TOGETHER):
+        trees = [build_tree([_all_written(step) for step in steps]) for steps in together]
+        authors = np.concatenate([tree.trained[tree.trained > 0] for tree in trees])
+        log_probs = engine.log_probs(plan_batch(trees, layout)).cpu().numpy()
+        totals -= np.bincount(authors, log_probs, len(Author))
+        tokens += np.bincount(authors, minlength=len(Author))
+    return {
+        author.name.lower(): {"loss": float(totals[author] / tokens[author]), "tokens": int(tokens[author])}
+        for author in _WRITTEN
+        if tokens[author]
+    }
 
 
-def _only(step: MarkedStep, author: Author) -> MarkedStep:
+def _all_written(step: MarkedStep) -> MarkedStep:
+    """The same step, with all that the model writes marked as trained."""
     first = len(step.spans) - step.completion_spans
-    return replace(step, trained=[n >= first and span.author is author for n, span in enumerate(step.spans)])
+    return replace(step, trained=[n >= first and span.author in _WRITTEN for n, span in enumerate(step.spans)])

@@ -5,9 +5,8 @@ where it leaves the one before, and only through the layers that make keys and v
 finished sequence gives its place to the next.
 """
 
-from collections import UserDict, deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections import deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,13 +17,12 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 
 from gemma4_ft.encode.tokenizer import Tokenizer
 from gemma4_ft.encode.tree import common_length
-from gemma4_ft.engine.decoder import per_layer_inputs
-from gemma4_ft.engine.layers import fast_forwards
-from gemma4_ft.engine.memory import free_memory
-from gemma4_ft.engine.swaps import swap_attention, swap_forwards
+from gemma4_ft.engine.decoder import Decoder
 from gemma4_ft.format.control import STOPS
-from gemma4_ft.generate.kv_cache import ATTENTION, Cache, Reading, States, cached_attention
-from gemma4_ft.model.structure import base_model, first_shared_layer
+from gemma4_ft.generate.kv_cache import Cache, States
+from gemma4_ft.model.device import Device
+from gemma4_ft.model.experts import triton_is_faster
+from gemma4_ft.model.structure import base_model, has_experts
 
 _CHUNK = 512  # prompt tokens in a pass
 _ROUND = 64  # tokens decoded before the batch is formed anew
@@ -42,15 +40,22 @@ class _Row:
 
 
 class Generator:
-    """It remembers the last prompt, so make a new one when the weights change. A `temperature` of 0 is greedy."""
+    """It keeps the adapters and the last prompt, so make a new one when the weights change.
+
+    A `temperature` of 0 is greedy.
+    """
 
     def __init__(self, model: Any, tokenizer: Tokenizer, temperature: float = 0.0, batch_size: int = 64) -> None:
         self.model, self.temperature, self.batch_size = base_model(model), temperature, batch_size
-        self.decoder, self.device = self.model.model.language_model, self.model.lm_head.weight.device
+        self.device = Device.of(self.model.lm_head.weight.device)
+        triton = has_experts(self.model.config.text_config) and triton_is_faster(
+            self.device, self.model.lm_head.weight.dtype
+        )
+        self.decoder = Decoder(model, triton_experts=triton)
+        with torch.no_grad():
+            self._adapters = self.decoder.adapters()
         self.stops = {tokenizer.control_ids[stop] for stop in STOPS}
-        config = self.decoder.config
-        self._kinds, self._shared_from = list(config.layer_types), first_shared_layer(config)
-        self._windows = [config.sliding_window if kind == "sliding_attention" else None for kind in self._kinds]
+        self._windows = [layer.window for layer in self.decoder.layers]
         self._known: tuple[np.ndarray, States] = np.zeros(0, np.int64), {}
 
     def complete(
@@ -73,8 +78,8 @@ class Generator:
         """Tell `on_token` of each token and the number of its prompt."""
         waiting = deque(sorted(range(len(prompts)), key=lambda number: tuple(prompts[number])))
         rows: list[_Row] = []
-        room = free_memory(self.device) // 3
-        with self._installed():
+        room = self.device.free_memory() // 3
+        with torch.no_grad():
             while waiting or rows:
                 while waiting and len(rows) < self.batch_size:
                     number = waiting[0]
@@ -91,7 +96,7 @@ class Generator:
         states = {layer: part[:, :, :shared] for layer, part in states.items()}
         cache = Cache([states], [shared], len(ids) - shared, self.device)
         for start in range(shared, len(ids), _CHUNK):
-            self._forward(torch.from_numpy(ids[None, start : start + _CHUNK]), cache, self._shared_from)
+            self._forward(torch.from_numpy(ids[None, start : start + _CHUNK]), cache, None)
         self._known = ids, cache.states(0, len(ids))
         return self._visible(self._known[1])
 
@@ -100,8 +105,10 @@ class Generator:
         cache = Cache([row.states for row in rows], [row.length for row in rows], _ROUND, self.device)
         live = dict(enumerate(rows))
         while cache.added < _ROUND and 4 * len(live) > 3 * len(rows):
-            hidden = self._forward(torch.tensor([[row.token] for row in rows]), cache, len(self._kinds))
-            for place, token in zip(list(live), self._choose(hidden[list(live), 0]), strict=True):
+            every_row = torch.arange(len(rows), device=self.device.where)
+            hidden = self._forward(torch.tensor([[row.token] for row in rows]), cache, every_row)
+            hidden = hidden.index_select(0, self.device.send(torch.tensor(list(live))))
+            for place, token in zip(list(live), self._choose(hidden), strict=True):
                 row = rows[place]
                 row.token, row.length, row.left = token, row.length + 1, row.left - 1
                 on_token(row.number, token)
@@ -111,28 +118,20 @@ class Generator:
             row.states = self._visible(cache.states(place, row.length))
         return list(live.values())
 
-    def _forward(self, ids: Tensor, cache: Cache, layers: int) -> Tensor:
-        decoder, positions, sources = self.decoder, cache.positions(ids.shape[1]), {}
-        hidden = decoder.embed_tokens(ids.to(self.device))
-        rotations = {kind: decoder.rotary_emb(hidden, positions, kind) for kind in set(self._kinds)}
-        per_layer = per_layer_inputs(decoder, ids, hidden)
-        shared: UserDict[str, Any] = UserDict()
-        for index, kind in enumerate(self._kinds[:layers]):
-            if own := index < self._shared_from:
-                sources[kind] = index
-            hidden = decoder.layers[index](
-                hidden,
-                attention_mask=Reading(cache, sources[kind], own, self._windows[index]),
-                position_embeddings=rotations[kind],
-                shared_kv_states=shared,
-                **({} if per_layer is None else {"per_layer_input": per_layer[:, :, index]}),
-            )
+    def _forward(self, ids: Tensor, cache: Cache, wanted: Tensor | None) -> Any:
+        """`ids` is [sequences, tokens], on the host."""
+        decoder, flat = self.decoder, ids.flatten()
+        hidden = decoder.module.embed_tokens(self.device.send(flat))
+        if (per_layer_rows := decoder.per_layer_rows(flat)) is not None:
+            per_layer_rows = self.device.send(per_layer_rows)
+        tokens = decoder.tokens(hidden, cache.positions(ids.shape[1]).flatten(), per_layer_rows)
+        final = decoder(hidden, tokens, self._adapters, cache, wanted)
         cache.advance(ids.shape[1])
-        return hidden
+        return final
 
     def _choose(self, hidden: Tensor) -> list[int]:
-        logits, settings = self.model.lm_head(self.decoder.norm(hidden)), self.model.generation_config
-        if self.temperature and (cap := self.decoder.config.final_logit_softcapping):
+        logits, settings = self.model.lm_head(hidden), self.model.generation_config
+        if self.temperature and (cap := self.decoder.module.config.final_logit_softcapping):
             logits = (logits.float() / cap).tanh() * cap  # it keeps the order, so greedy choice needs none
         if settings.suppress_tokens:
             logits[:, settings.suppress_tokens] = -torch.inf
@@ -154,11 +153,3 @@ class Generator:
             part[:, :, :1].nbytes * (min(longest, self._windows[layer] or longest) + _ROUND)
             for layer, part in rows[0].states.items()
         )
-
-    @contextmanager
-    def _installed(self) -> Iterator[None]:
-        config, narrow = self.decoder.config, self.model.lm_head.weight.dtype == torch.bfloat16
-        with ExitStack() as undo, torch.no_grad(), torch.autocast(self.device.type, torch.bfloat16, enabled=narrow):
-            swap_attention(config, ATTENTION, cached_attention, undo)
-            swap_forwards(fast_forwards(self.decoder), undo)
-            yield

@@ -1,28 +1,28 @@
 """Keys and values of a batch of sequences, and attention over them."""
 
-from typing import Any, NamedTuple
-
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-ATTENTION = "gemma4_ft_cached"
+from gemma4_ft.engine.attention.sdpa import without_cudnn
+from gemma4_ft.engine.decoder import Layer
+from gemma4_ft.model.device import Device
 
 States = dict[int, Tensor]
 """One sequence's keys and values by layer, each [2, heads, tokens, width]. Layers that share them have none."""
 
 
 class Cache:
-    """Sequences side by side, padded on the left, with room for `room` more tokens each.
+    """Sequences side by side, padded on the left, with room for `room` more tokens each. It is an `Attention`.
 
     `lengths` counts all tokens of each sequence, though its states may hold only the last ones of a sliding layer.
     """
 
-    def __init__(self, sequences: list[States], lengths: list[int], room: int, device: torch.device) -> None:
+    def __init__(self, sequences: list[States], lengths: list[int], room: int, device: Device) -> None:
         self.room, self.added = room, 0
-        self.lengths = torch.tensor(lengths, device=device)
+        self.lengths = device.send(torch.tensor(lengths))
         self._layers: dict[int, Tensor] = {}
-        self._masks: dict[tuple[int, int], Tensor] = {}
+        self._masks: dict[tuple[str, int], Tensor] = {}
         for layer in list(sequences[0]):
             parts = [states.pop(layer) for states in sequences]  # so that one layer at most is held twice
             held = max(part.shape[2] for part in parts)
@@ -42,43 +42,42 @@ class Cache:
         ends = {layer: self._end(layer) for layer in self._layers}
         return {layer: self._layers[layer][:, row, :, max(end - length, 0) : end] for layer, end in ends.items()}
 
-    def write(self, layer: int, keys: Tensor, values: Tensor) -> None:
-        if layer not in self._layers:
-            self._layers[layer] = keys.new_zeros(2, *keys.shape[:2], self.room, keys.shape[3])
-        new = slice(end := self._end(layer), end + keys.shape[2])
-        self._layers[layer][0, :, :, new], self._layers[layer][1, :, :, new] = keys, values
+    def extend(self, layer: Layer, key: Tensor, value: Tensor) -> Tensor:
+        """Write the new tokens of each sequence, and give all that they can see: [2, sequences, heads, keys, size]."""
+        index = layer.index
+        keys, values = (self._by_sequence(states) for states in (key, value))
+        if index not in self._layers:
+            self._layers[index] = keys.new_zeros(2, *keys.shape[:2], self.room, keys.shape[3])
+        start = self._end(index)
+        stop = start + keys.shape[2]
+        self._layers[index][0, :, :, start:stop] = keys
+        self._layers[index][1, :, :, start:stop] = values
+        oldest = max(start - layer.window + 1, 0) if layer.window else 0
+        return self._layers[index][:, :, :, oldest:stop]
 
-    def attend(self, layer: int, window: int | None, queries: Tensor, scale: float) -> Tensor:
+    def attend(self, layer: Layer, query: Tensor, keys_and_values: Tensor) -> Tensor:
         """The heads of a group take turns as queries of one head, so keys and values are never repeated."""
-        rows, heads, count, width = queries.shape
-        end = self._end(layer)
-        keys, values = self._layers[layer][:, :, :, max(end - window + 1, 0) if window else 0 : end + count]
-        group, seen = heads // keys.shape[1], keys.shape[2]
-        if (mask := self._masks.get((window or 0, group))) is None:
-            asking = self.positions(count)[:, None, :, None]
-            answering = asking[:, :, -1:] + torch.arange(1 - seen, 1, device=keys.device)
-            mask = (answering <= asking) & (answering >= ((asking - window + 1).clamp(min=0) if window else 0))
-            mask = self._masks[window or 0, group] = mask.repeat(1, 1, group, 1) if count > 1 else mask
-        folded = queries.reshape(rows, -1, group * count, width)
-        output = scaled_dot_product_attention(folded, keys, values, mask, scale=scale)
-        return output.reshape(rows, heads, count, width).transpose(1, 2)
+        queries, (keys, values) = self._by_sequence(query), keys_and_values
+        sequences, heads, count, size = queries.shape
+        group = heads // keys.shape[1]
+        if (layer.kind, group) not in self._masks:
+            mask = self._mask(count, keys.shape[2], layer.window)
+            self._masks[layer.kind, group] = mask.repeat(1, 1, group, 1) if count > 1 else mask
+        folded = queries.reshape(sequences, -1, group * count, size)
+        with without_cudnn():
+            output = scaled_dot_product_attention(folded, keys, values, self._masks[layer.kind, group], scale=1.0)
+        return output.reshape(sequences, heads, count, size).transpose(1, 2).reshape(len(query), -1)
+
+    def _mask(self, queries: int, keys: int, window: int | None) -> Tensor:
+        """[sequences, 1, queries, keys]. Padding has negative positions."""
+        query_at = self.positions(queries)[:, None, :, None]
+        key_at = query_at[:, :, -1:] + torch.arange(1 - keys, 1, device=query_at.device)
+        visible = (key_at >= 0) & (key_at <= query_at)
+        return visible & (key_at > query_at - window) if window else visible
+
+    def _by_sequence(self, states: Tensor) -> Tensor:
+        """[sequences * tokens, heads, size] to [sequences, heads, tokens, size]"""
+        return states.unflatten(0, (len(self.lengths), -1)).transpose(1, 2)
 
     def _end(self, layer: int) -> int:
         return self._layers[layer].shape[3] - self.room + self.added
-
-
-class Reading(NamedTuple):
-    """What a layer gets in place of an attention mask: it reads the states of `source`, which may be itself."""
-
-    cache: Cache
-    source: int
-    own: bool
-    window: int | None
-
-
-def cached_attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, reading: Reading, scaling: float, **_: Any
-) -> tuple[Tensor, None]:
-    if reading.own:
-        reading.cache.write(reading.source, key, value)
-    return reading.cache.attend(reading.source, reading.window, query, scaling), None

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from accelerate import init_empty_weights
+from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoModelForImageTextToText
 from transformers.utils import logging
 
@@ -71,12 +72,29 @@ def load_model(checkpoint: Checkpoint, dtype: torch.dtype, media: frozenset[str]
     return model.requires_grad_(False)
 
 
-def choose_dtype(precision: str, device: torch.device, checkpoint: Checkpoint) -> torch.dtype:
-    """Never fp16, in which Gemma 4's activations overflow."""
-    supported = not (device.type == "cuda" and torch.cuda.is_available()) or torch.cuda.is_bf16_supported(False)
-    if precision == "bf16" and not supported:
-        raise Gemma4Error("This GPU has no bf16, and Gemma 4 overflows in fp16. Set precision=fp32.")
-    if precision == "auto":
-        saved_wide = checkpoint.config.get("dtype") == "float32" and device.type == "cpu"
-        precision = "bf16" if supported and not saved_wide else "fp32"
-    return torch.bfloat16 if precision == "bf16" else torch.float32
+def load_unconverted(checkpoint: Checkpoint, dtype: torch.dtype, media: frozenset[str] = frozenset()) -> Any:
+    """For `place(..., dtype=dtype)`. Weights that are stored narrower stay so, mapped from their files."""
+    if dtype != torch.float32 or not _stored_in_bf16(checkpoint):
+        return load_model(checkpoint, dtype, media)
+    model = load_model(checkpoint, torch.bfloat16, media)
+    # Constants that are not in the checkpoint, such as the embedding's scale, must not have been rounded.
+    with init_empty_weights(include_buffers=False):
+        exact = AutoModelForImageTextToText.from_config(load_config(checkpoint, media), dtype=dtype)
+    stored = model.state_dict().keys()
+    for name, constant in exact.named_buffers():
+        if name not in stored:
+            model.get_buffer(name).data = constant
+    model.config.dtype = dtype
+    return model
+
+
+def _stored_in_bf16(checkpoint: Checkpoint) -> bool:
+    """By the files, since a config can say otherwise."""
+    kinds = set()
+    for path in weights_folder(checkpoint).glob("*.safetensors"):
+        try:
+            with safe_open(path, "pt") as tensors:
+                kinds |= {tensors.get_slice(name).get_dtype() for name in tensors.offset_keys()}
+        except SafetensorError:
+            return False  # `load_model` explains it
+    return kinds == {"BF16"}

@@ -6,21 +6,22 @@ import torch
 
 from gemma4_ft.errors import Gemma4Error
 from gemma4_ft.model.adapters import add_saved_adapters, load_adapter_weights, saved_config, targeted_towers
-from gemma4_ft.model.loading import choose_dtype, load_model
+from gemma4_ft.model.device import Device
+from gemma4_ft.model.loading import load_unconverted
 from gemma4_ft.model.placement import place
 from gemma4_ft.model.served import Served
 
 
 def load_tuned(served: Served, quantize: bool | None = None) -> Any:
     """On the GPU if there is one, and by default in 4 bits if it was trained so."""
-    device, folder = torch.device("cuda" if torch.cuda.is_available() else "cpu"), served.run.adapter
+    device, folder = Device.best(), served.run.adapter
     config = saved_config(folder)
-    dtype = choose_dtype(served.recipe.precision, device, served.checkpoint)
-    model = load_model(served.checkpoint, dtype, targeted_towers(config.target_modules))
+    dtype = device.dtype_for(served.recipe.precision, served.checkpoint)
+    model = load_unconverted(served.checkpoint, dtype, targeted_towers(config.target_modules))
     model = add_saved_adapters(model, folder)
     load_adapter_weights(model, folder)
     try:
-        place(model, device, bool(served.recipe.quantize) if quantize is None else quantize)
+        place(model, device.where, bool(served.recipe.quantize) if quantize is None else quantize, dtype=dtype)
     except torch.OutOfMemoryError as error:
         raise Gemma4Error("The model does not fit on the device. Pass --quantize, or export it.") from error
     return model.eval()

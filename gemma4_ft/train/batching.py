@@ -9,9 +9,6 @@ from torch.utils.data import DataLoader
 
 from gemma4_ft.encode.store import tree_of
 from gemma4_ft.encode.tree import Tree
-from gemma4_ft.engine.plan.passes import Layout, StepPlan, plan_step
-from gemma4_ft.engine.towers import with_inputs
-from gemma4_ft.model.processor import Processor
 
 
 def epoch_size(weights: np.ndarray) -> int:
@@ -52,13 +49,11 @@ class _TreeRows(torch.utils.data.Dataset[Tree]):
         return tree_of(self.table[index])
 
 
-def plan_loader(
-    table: Dataset, batches: Batches | list[list[int]], layout: Layout, processor: Processor | None = None
-) -> DataLoader[Tree]:
-    """One item is one optimizer step. Its own generator leaves the global one, and so dropout, undisturbed."""
+def trees_in(table: Dataset) -> Iterator[Tree]:
+    rows = _TreeRows(table)
+    return (rows[index] for index in range(len(rows)))
 
-    def collate(trees: list[Tree]) -> dict[str, StepPlan]:
-        plan = plan_step(trees, layout)
-        return {"plan": with_inputs(plan, processor) if processor else plan}
 
-    return DataLoader(_TreeRows(table), batch_sampler=batches, collate_fn=collate, generator=torch.Generator())
+def tree_loader(table: Dataset, batches: Batches | list[list[int]]) -> DataLoader[Tree]:
+    """One item is the trees of one batch. Its own generator leaves the global one undisturbed."""
+    return DataLoader(_TreeRows(table), batch_sampler=batches, collate_fn=list, generator=torch.Generator())

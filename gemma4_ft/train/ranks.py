@@ -1,9 +1,17 @@
 """What the processes of one launch must agree on."""
 
+from collections.abc import Iterable
 from uuid import uuid4
 
 import torch.distributed as dist
 from accelerate.utils import broadcast_object_list
+from torch import Tensor
+
+
+def copy_from_first_rank(weights: Iterable[Tensor]) -> None:
+    """A script may have drawn each rank's adapters from another seed."""
+    for weight in weights:
+        dist.broadcast(weight.detach(), 0)
 
 
 def launch_id() -> str:

@@ -13,7 +13,9 @@ from gemma4_ft.encode.checkpoint import MODEL_TYPES, Checkpoint
 from gemma4_ft.encode.media import TOWERS
 from gemma4_ft.errors import UsageError
 from gemma4_ft.model.adapters import add_adapters, check_config, targeted_towers
-from gemma4_ft.model.loading import choose_dtype, load_config, load_model
+from gemma4_ft.model.device import Device
+from gemma4_ft.model.loading import load_config, load_unconverted
+from gemma4_ft.model.placement import place
 from gemma4_ft.model.structure import base_model
 
 _PRECISIONS = {"auto": "auto", "bfloat16": "bf16", "float32": "fp32"}
@@ -39,14 +41,16 @@ def is_named(model: Any) -> bool:
 
 
 def load_named(name: str | Path, args: SFTConfig, config: LoraConfig | None, media: Iterable[str]) -> Any:
-    """With adapters, and with only the towers that they or the `media` need."""
+    """On its device, with adapters, and with only the towers that they or the `media` need."""
     asked, checkpoint = args.model_init_kwargs or {}, Checkpoint(name)
-    dtype = str(asked.get("dtype") or asked.get("torch_dtype") or "auto").removeprefix("torch.")
-    if dtype not in _PRECISIONS:
-        raise UsageError(f"model_init_kwargs asks for {dtype}. Gemma 4 trains in bfloat16 or float32.")
+    dtype_name = str(asked.get("dtype") or asked.get("torch_dtype") or "auto").removeprefix("torch.")
+    if dtype_name not in _PRECISIONS:
+        raise UsageError(f"model_init_kwargs asks for {dtype_name}. Gemma 4 trains in bfloat16 or float32.")
+    dtype = Device.of(args.device).dtype_for(_PRECISIONS[dtype_name], checkpoint)
     towers = targeted_towers(getattr(config, "target_modules", None)).union(media)
-    model = load_model(checkpoint, choose_dtype(_PRECISIONS[dtype], args.device, checkpoint), towers)
-    return with_adapters(model, config, args.seed)
+    model = with_adapters(load_unconverted(checkpoint, dtype, towers), config, args.seed)
+    place(model, args.device, dtype=dtype)
+    return model
 
 
 def with_adapters(model: Any, config: LoraConfig | None, seed: int) -> Any:

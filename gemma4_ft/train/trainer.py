@@ -1,42 +1,50 @@
 """TRL's `SFTTrainer` on prefix trees. Callbacks, schedulers, loggers and checkpoints work as they do there."""
 
+import sys
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
+from itertools import batched
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 import torch
-import torch.distributed as dist
 from datasets import Dataset
 from peft import LoraConfig
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 from transformers import AutoTokenizer
 from transformers.trainer_utils import EvalLoopOutput
 from trl import SFTConfig
 
+from gemma4_ft.encode.tree import Tree
 from gemma4_ft.engine.memory import MemoryPlan
-from gemma4_ft.engine.setup import capacity, make_engine, make_layout
-from gemma4_ft.engine.tower_memory import MediaFootprint
+from gemma4_ft.engine.swaps import swap_attribute
 from gemma4_ft.errors import Gemma4Error, UsageError
 from gemma4_ft.format.options import FormatOptions
+from gemma4_ft.model.device import Device
 from gemma4_ft.model.placement import place
 from gemma4_ft.model.processor import Processor
-from gemma4_ft.model.structure import base_model
+from gemma4_ft.model.structure import is_sharded
 from gemma4_ft.read import ReadOptions
 from gemma4_ft.recipe.data import Trees, join, load_trees, longest_step
 from gemma4_ft.recipe.memory_options import MemoryOptions
 from gemma4_ft.recipe.source import Source
 from gemma4_ft.recipe.stored_media import longest_media
 from gemma4_ft.report.findings import print_summary
+from gemma4_ft.report.text import printable
+from gemma4_ft.train import supervised
 from gemma4_ft.train.arguments import for_tree_training
-from gemma4_ft.train.batching import Batches, plan_loader
-from gemma4_ft.train.ranks import launch_id
+from gemma4_ft.train.batching import Batches, tree_loader, trees_in
+from gemma4_ft.train.ranks import copy_from_first_rank, launch_id
+from gemma4_ft.train.runner import Batch, Extent, Runner
 from gemma4_ft.train.saving import AdapterSaving
 from gemma4_ft.train.script import checkpoint_of, is_named, load_named, with_adapters
+
+_EVALUATED_TOGETHER = 64  # conversations of text
 
 
 class Gemma4Trainer(AdapterSaving):
@@ -74,7 +82,9 @@ class Gemma4Trainer(AdapterSaving):
         if not is_named(model):
             model = with_adapters(model, peft_config, args.seed)
         self.checkpoint = checkpoint_of(model, processing_class, self._scratch.name)
-        self._processor = Processor(self.checkpoint)
+        device = Device.of(args.device)
+        device.require_for_training(self.checkpoint, args.use_cpu, "set use_cpu=True in SFTConfig")
+        device.avoid_fragmentation()
 
         train_table, self._weights = join(self._trees(train_dataset))
         eval_table = None if eval_dataset is None else self._eval_table(eval_dataset)
@@ -83,8 +93,7 @@ class Gemma4Trainer(AdapterSaving):
         media = longest_media(tables)
         if is_named(model):
             model = load_named(model, args, peft_config, media)
-        self.sharded = isinstance(base_model(model), FSDPModule)
-        if not self.sharded:
+        elif not is_sharded(model):
             place(model, args.device)
 
         tokenizer = getattr(processing_class, "tokenizer", processing_class)
@@ -97,36 +106,42 @@ class Gemma4Trainer(AdapterSaving):
             processing_class=tokenizer or AutoTokenizer.from_pretrained(self.checkpoint.folder),
             **settings,
         )
-        if self.sharded:
-            # FSDP2 has the frozen weights and `training_step` sums the adapters' gradients, so DDP must stay out.
+        if args.world_size > 1:
+            # `training_step` sums the gradients over the ranks in one call, so DDP and its buckets must stay out.
             self.accelerator.prepare_model(self.model, device_placement=False, evaluation_mode=True)
+            copy_from_first_rank(weight for weight in model.parameters() if weight.requires_grad)
 
-        footprint = MediaFootprint(model, args.device.type, media=media, shards=args.world_size if self.sharded else 1)
-        if not isinstance(memory, MemoryPlan):
-            options = memory or MemoryOptions()
-            in_use = footprint.weight_bytes + 4 * footprint.trainable if args.device.type != "cpu" else 0
-            memory = footprint.plan(capacity(options, args.device, in_use), longest_step(tables), options)
-        self.memory_plan = memory
-        self.layout = make_layout(footprint, self.memory_plan, args.process_index, args.world_size, self.sharded)
-        self.engine = make_engine(footprint, self.memory_plan, args.device, compile)
+        extent, ranks = Extent(longest_step(tables), media), (args.process_index, args.world_size)
+        memory = memory or MemoryOptions()
+        self.runner = Runner(model, device, Processor(self.checkpoint), extent, memory, compile, *ranks, self._say)
         self._planner = ThreadPoolExecutor(1, "gemma4-ft-planner")
-        self._ahead: tuple[Iterator[Any], Future[Any]] | None = None
+        self._ahead: tuple[Iterator[Any], Future[Batch | None]] | None = None
         self._since_log: Counter[str] = Counter()
         self._clock = time.perf_counter()
+        self._training = False
+
+    def train(self, *arguments: Any, **settings: Any) -> Any:
+        self._start()
+        with ExitStack() as undo:
+            swap_attribute(self, "_training", True, undo)
+            # `Trainer` calls it after each optimizer step, and the model's own would walk through every module.
+            vars(self.model)["zero_grad"] = self._zero_grad
+            undo.callback(vars(self.model).pop, "zero_grad")
+            return super().train(*arguments, **settings)
 
     def get_train_dataloader(self) -> Any:
         seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
         batches: Batches = Batches(self._weights, self.batch_size, seed, lambda: self.state.global_step // len(batches))
         self._clock = time.perf_counter()
-        return plan_loader(self.train_dataset, batches, self.layout, self._processor)
+        return tree_loader(self.train_dataset, batches)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         table = self.eval_dataset[eval_dataset] if _names_one_of(eval_dataset, self.eval_dataset) else eval_dataset
         if table is None and (table := self.eval_dataset) is None:
             raise UsageError("There is nothing to evaluate. Pass eval_dataset.")
         table = self._eval_table(table)
-        rows, size = list(range(len(table))), self.batch_size if longest_media([table]) else max(self.batch_size, 64)
-        return plan_loader(table, [rows[start : start + size] for start in rows[::size]], self.layout, self._processor)
+        size = self.batch_size if longest_media([table]) else max(self.batch_size, _EVALUATED_TOGETHER)
+        return tree_loader(table, [list(rows) for rows in batched(range(len(table)), size)])
 
     def get_total_train_batch_size(self, args: Any) -> int:
         return self.batch_size
@@ -135,54 +150,85 @@ class Gemma4Trainer(AdapterSaving):
         """Hand over this optimizer step's plan, and have the next one made while it runs."""
         if self.state.global_step >= self.state.max_steps:
             return [], None  # `Trainer` would run one more optimizer step when it resumes from the last
-        ready = self._ahead is not None and self._ahead[0] is epoch_iterator
-        item = self._ahead[1].result() if ready and self._ahead else next(epoch_iterator, None)
-        self._ahead = epoch_iterator, self._planner.submit(next, epoch_iterator, None)
-        return [] if item is None else [item], None
+        step = self.state.global_step
+        if self._ahead is None or self._ahead[0] is not epoch_iterator:
+            self._ahead = epoch_iterator, self._planner.submit(self._next_batch, epoch_iterator, step)
+        batch = self._ahead[1].result()
+        self._ahead = epoch_iterator, self._planner.submit(self._next_batch, epoch_iterator, step + 1)
+        return [] if batch is None else [{"batch": batch}], None
 
-    def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
-        plan = inputs["plan"]
+    def training_step(self, model: nn.Module, inputs: dict[str, Batch], num_items_in_batch: Any = None) -> Tensor:
+        batch = inputs["batch"]
         if not model.training:
             model.train()
         if hasattr(self.optimizer, "train"):
             self.optimizer.train()
-        scale = self.args.world_size / plan.weight  # gradients and logged losses are averaged over ranks
-        loss = self.engine.loss(model, plan, lambda part: self.accelerator.backward(part * scale)) * scale
-        gradients = [weight.grad for weight in model.parameters() if weight.grad is not None]
-        if self.sharded:
-            _average(gradients)
-        if not torch.nn.utils.get_total_norm(gradients).isfinite():
+        loss = self.runner.run(batch, supervised.backward)
+        gradients = self.runner.engine.gradients
+        if self.args.world_size > 1:
+            gradients.sum_over_ranks()
+        self._gradient_norm = gradients.norm()
+        if not self._gradient_norm.isfinite():  # the one wait for the device in an optimizer step
             raise Gemma4Error(
                 f"The gradients of optimizer step {self.state.global_step + 1} are not finite, so it was not applied."
                 " Checkpoints are untouched. Lower the learning rate, or train in fp32."
             )
-        self._since_log.update(step_tokens=plan.step_tokens, tree_tokens=plan.tree_tokens)
-        return loss
+        unshared = sum(step.length for tree in batch.trees for step in tree.steps)
+        self._since_log.update(unshared=unshared, computed=batch.plan.tree_tokens)
+        return loss * self.args.world_size  # `Trainer` logs the mean over the ranks
 
     def evaluation_loop(self, dataloader: Any, *_: Any, metric_key_prefix: str = "eval", **__: Any) -> EvalLoopOutput:
         """The mean loss over all trained tokens."""
         started = time.perf_counter()
+        if not self._training:
+            self._start()
         self.model.eval()
         if hasattr(self.optimizer, "eval"):
             self.optimizer.eval()
-        total, weight = torch.zeros((), device=self.args.device), 0
-        items = iter(dataloader)
-        ahead = self._planner.submit(next, items, None)
-        while item := ahead.result():
-            ahead = self._planner.submit(next, items, None)
-            total += self.engine.loss(self.model, item["plan"])
-            weight += item["plan"].weight
-        loss = self.accelerator.reduce(total, "sum").item() / weight
+        total, tokens = torch.zeros((), device=self.args.device), 0.0
+        batches = iter(dataloader)
+        ahead = self._planner.submit(self._next_batch, batches)
+        while batch := ahead.result():
+            ahead = self._planner.submit(self._next_batch, batches)
+            loss, count = self.runner.run(batch, supervised.summed_loss)
+            total, tokens = total + loss, tokens + count
+        loss = self.accelerator.reduce(total, "sum").item() / tokens
         self._clock += time.perf_counter() - started
         return EvalLoopOutput(None, None, {f"{metric_key_prefix}_loss": loss}, len(dataloader.dataset))
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs and self._since_log:
             now, counts = time.perf_counter(), self._since_log
-            logs["tokens_per_second"] = counts["step_tokens"] / (now - self._clock)
-            logs["work_saved"] = 1 - counts["tree_tokens"] / counts["step_tokens"]
+            logs["tokens_per_second"] = counts["unshared"] / (now - self._clock)
+            logs["work_saved"] = 1 - counts["computed"] / counts["unshared"]
             self._clock, self._since_log = now, Counter()
         super().log(logs, start_time)
+
+    def _start(self) -> None:
+        first = next(trees_in(self.train_dataset))
+        is_text = np.ones(len(first.ids), bool)
+        for start, item in first.media:
+            is_text[start : start + item.length] = False
+        self.runner.start(first.ids[is_text])
+
+    def _next_batch(self, batches: Iterator[list[Tree]], optimizer_step: int = 0) -> Batch | None:
+        trees = next(batches, None)
+        # The seed of dropout is the same on every rank, and after resuming.
+        return None if trees is None else self.runner.prepare(trees, seed=(self.args.seed << 32) + optimizer_step)
+
+    def _clip_grad_norm(self, model: nn.Module) -> Tensor:
+        self.runner.engine.gradients.clip(self.args.max_grad_norm, self._gradient_norm)
+        return self._gradient_norm
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Tensor | None = None) -> Tensor:
+        return self._gradient_norm
+
+    def _zero_grad(self, set_to_none: bool = True) -> None:
+        self.runner.engine.gradients.detach()
+
+    def _say(self, text: str) -> None:
+        if self.args.process_index == 0:
+            print(printable(text), file=sys.stderr, flush=True)
 
     def _send_telemetry(self) -> None:
         """Nothing is sent anywhere."""
@@ -205,11 +251,3 @@ class Gemma4Trainer(AdapterSaving):
 
 def _names_one_of(name: Any, datasets: Any) -> bool:
     return isinstance(name, str) and isinstance(datasets, dict) and name in datasets
-
-
-def _average(gradients: list[Tensor]) -> None:
-    flat = torch.cat([gradient.flatten() for gradient in gradients])
-    dist.all_reduce(flat)
-    flat /= dist.get_world_size()
-    for gradient, part in zip(gradients, flat.split([gradient.numel() for gradient in gradients]), strict=True):
-        gradient.copy_(part.view_as(gradient))

@@ -1,6 +1,5 @@
 """Loss and gradients equal those of one sequence per step through unmodified transformers and PEFT."""
 
-from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -8,34 +7,21 @@ import torch
 from peft import LoraConfig, PeftModel
 
 from gemma4_ft.encode.checkpoint import Checkpoint
-from gemma4_ft.engine.engine import Engine
-from gemma4_ft.engine.memory import Footprint, MemoryPlan
-from gemma4_ft.engine.plan.passes import plan_step
-from gemma4_ft.engine.setup import make_layout
+from gemma4_ft.engine.attention.sdpa import Sdpa
+from gemma4_ft.engine.paths import FastPaths
 from gemma4_ft.model.adapters import add_adapters, save_adapter
 from gemma4_ft.model.loading import load_model
 from gemma4_ft.model.placement import place
 from tests.support.conversations import records, trees_of
+from tests.support.engines import engine_step
 from tests.support.models import (
     SIZES,
     copy_unpacked,
-    gradients,
     load_plain,
     randomize_adapters,
     reference,
     relative_error,
 )
-
-
-def ours(model, trees, budget=100_000, carry=True, recomputed=0, ranks=1, compile=False, **changes):
-    layout = make_layout(Footprint(model, "cpu"), MemoryPlan(budget, recomputed, carry, {}), ranks=ranks)
-    loss, passes = 0.0, []
-    for rank in range(ranks):
-        plan = plan_step(trees, replace(layout, rank=rank, **changes))
-        engine = Engine(recomputed, compile)
-        loss += engine.loss(model, plan, lambda part, plan=plan: (part / plan.weight).backward()).item() / plan.weight
-        passes += plan.passes
-    return loss, gradients(model), passes
 
 
 @pytest.fixture(scope="module")
@@ -62,28 +48,28 @@ def pair(checkpoint, tmp_path_factory):
 
 def check(pair, tolerance=1e-3, **settings):
     model, trees, (expected_loss, expected) = pair
-    loss, found, passes = ours(model, trees, **settings)
+    loss, found, plans = engine_step(model, trees, **settings)
     assert loss == pytest.approx(expected_loss, rel=tolerance / 10)
     assert relative_error(found, expected) < tolerance
-    return passes
+    return [each for plan in plans for each in plan.passes]
 
 
 @pytest.mark.parametrize("size", ["tiny", *SIZES])
-def test_pitfall_27_34_55_62_one_tree_equals_separate_sequences_longer_than_the_window(pair, size):
+def test_one_tree_equals_separate_sequences_longer_than_the_window(pair, size):
     (whole,) = check(pair(size))
     assert whole.positions.max() > 2 * pair(size)[0].config.text_config.sliding_window
 
 
 @pytest.mark.parametrize("size", ["tiny", *SIZES])
-def test_pitfall_30_31_32_cuts_with_carried_keys_and_recomputed_layers_change_nothing(pair, size):
+def test_cuts_with_carried_keys_and_recomputed_layers_change_nothing(pair, size):
     passes = check(pair(size), budget=150, recomputed=99)
     assert sum(each.scoring is None for each in passes) > 2
-    assert sum(len(each.owed_rows) > 0 for each in passes) > 2
+    assert sum(each.handover is not None for each in passes) > 2
 
 
 @pytest.mark.parametrize("budget", [40, 333])
 @pytest.mark.parametrize("recomputed", [0, 3])
-def test_pitfall_35_the_micro_batches_do_not_matter(pair, budget, recomputed):
+def test_the_micro_batches_do_not_matter(pair, budget, recomputed):
     assert len(check(pair("tiny"), budget=budget, recomputed=recomputed)) > 3
 
 
@@ -100,19 +86,20 @@ def test_the_shares_of_three_ranks_add_up(pair, lockstep):
 
 
 def test_attention_in_the_large_groups_of_a_gpu_changes_nothing(pair):
-    (whole,) = check(pair("tiny"), group_pairs=1 << 24)
-    assert max(len(group.blocks) for group in whole.attention["full_attention"].groups) > 2
+    kernel = Sdpa(most_pairs=1 << 24)
+    (whole,) = check(pair("tiny"), kernel=kernel)
+    assert max(len(batch.blocks) for batch in kernel.plan(whole.visibility["full_attention"])) > 2
 
 
 @pytest.mark.parametrize("options", [(("last_turn_only", True),), (("train_on", "system,user,result,answer,call"),)])
-def test_pitfall_37_sparse_and_dense_masks_give_the_right_gradients(pair, options):
+def test_sparse_and_dense_masks_give_the_right_gradients(pair, options):
     passes = check(pair("tiny", options=options), budget=64)
     if options[0][0] == "last_turn_only":
-        assert any(each.scoring and not each.scoring.targets.weight.any() for each in passes)
+        assert any(each.scoring and each.scoring.targets.start == each.scoring.targets.stop for each in passes)
 
 
 @pytest.mark.parametrize("recomputed", [0, 99])
-def test_pitfall_45_expert_adapters_get_the_gradients_that_peft_gives_them(pair, recomputed):
+def test_expert_adapters_get_the_gradients_that_peft_gives_them(pair, recomputed):
     check(pair("26B-A4B", experts=True), budget=300, recomputed=recomputed)
     assert any(".experts." in name for name in pair("26B-A4B", experts=True)[2][1])
 
@@ -130,7 +117,7 @@ def test_other_lora_settings_stay_exact(pair, lora):
 
 
 def test_compiled_kernels_change_nothing(pair):
-    check(pair("tiny"), budget=400, compile=True)
+    check(pair("tiny"), budget=400, paths=FastPaths(compile=True))
 
 
 def test_bf16_is_as_close_to_fp32_as_plain_transformers_in_bf16(pair, checkpoint, tmp_path):
@@ -140,12 +127,12 @@ def test_bf16_is_as_close_to_fp32_as_plain_transformers_in_bf16(pair, checkpoint
         load_plain(checkpoint("tiny"), dtype=torch.bfloat16), tmp_path, is_trainable=True
     )
     plain_error = relative_error(reference(narrow, trees)[1], exact)
-    assert relative_error(ours(narrow, trees, budget=300)[1], exact) < 1.5 * plain_error
+    assert relative_error(engine_step(narrow, trees, budget=300)[1], exact) < 1.5 * plain_error
 
 
 def test_the_model_is_an_ordinary_one_after_a_step(pair):
     model, trees, (expected_loss, expected) = pair("tiny")
-    ours(model, trees)
+    engine_step(model, trees)
     loss, found = reference(model, trees)
     assert loss == pytest.approx(expected_loss)
     assert relative_error(found, expected) < 1e-5

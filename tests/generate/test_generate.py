@@ -6,6 +6,7 @@ import torch
 from gemma4_ft.encode.checkpoint import Checkpoint
 from gemma4_ft.generate import decoding
 from gemma4_ft.generate.decoding import Generator
+from gemma4_ft.model.device import Device
 from gemma4_ft.model.served import Served
 from gemma4_ft.model.tuned import load_tuned
 from tests.support.models import SIZES
@@ -27,7 +28,7 @@ def test_every_token_is_the_one_that_plain_transformers_prefers(size, checkpoint
     run, plain = random_run(checkpoint(size), experts=size == "26B-A4B", recipe={"precision": "fp32"})
     generator = Generator(load_tuned(Served(run, thinking=False)), Checkpoint(checkpoint(size)).tokenizer, batch_size=5)
     prompts, limits, states = branching_prompts(), [30, 3, 12, 1, 9, 28, 16, 5], []
-    generator.decoder.norm.register_forward_hook(lambda module, inputs, output: states.extend(output))
+    generator.decoder.module.norm.register_forward_hook(lambda module, inputs, output: states.extend(output))
     for prompt, limit, ids in zip(prompts, limits, generator.complete(prompts, limits), strict=True):
         assert not generator.stops & set(ids[:-1]) and (len(ids) == limit or ids[-1] in generator.stops)
         output = plain.get_decoder()(input_ids=torch.tensor([prompt + ids[:-1]]))
@@ -41,7 +42,9 @@ def test_every_token_is_the_one_that_plain_transformers_prefers(size, checkpoint
 def test_a_shared_beginning_is_read_once(checkpoint, random_run):
     _, model = random_run(checkpoint("tiny"))
     generator, seen = Generator(model, Checkpoint("tiny").tokenizer), []
-    generator.decoder.embed_tokens.register_forward_pre_hook(lambda module, inputs: seen.append(inputs[0].numel()))
+    generator.decoder.module.embed_tokens.register_forward_pre_hook(
+        lambda module, inputs: seen.append(inputs[0].numel())
+    )
     generator.complete([[*range(30, 230), first, 40] for first in range(50, 60)], [1] * 10)
     assert sum(seen) == 200 + 10 * 2
 
@@ -49,8 +52,8 @@ def test_a_shared_beginning_is_read_once(checkpoint, random_run):
 def test_little_memory_makes_batches_smaller_and_changes_nothing(checkpoint, random_run, monkeypatch):
     generator = Generator(random_run(checkpoint("tiny"))[1], Checkpoint("tiny").tokenizer)
     expected, rows = generator.complete(branching_prompts(), [4] * 8), []
-    generator.decoder.embed_tokens.register_forward_pre_hook(lambda module, inputs: rows.append(len(inputs[0])))
-    monkeypatch.setattr(decoding, "free_memory", lambda device: 0)
+    generator.model.lm_head.register_forward_pre_hook(lambda module, inputs: rows.append(len(inputs[0])))
+    monkeypatch.setattr(Device, "free_memory", lambda device: 0)
     assert generator.complete(branching_prompts(), [4] * 8) == expected
     assert set(rows) == {1}
 

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from dataclasses import replace
+from contextlib import ExitStack
 from functools import cache
 from types import SimpleNamespace
 
@@ -13,11 +13,10 @@ from safetensors.torch import load_file, save_file
 
 from gemma4_ft import read_conversations
 from gemma4_ft.encode.checkpoint import Checkpoint
-from gemma4_ft.engine.engine import Engine
-from gemma4_ft.engine.memory import Footprint, MemoryPlan
-from gemma4_ft.engine.plan.passes import Layout, plan_step
+from gemma4_ft.engine.plan.passes import Layout, plan_batch
 from gemma4_ft.engine.setup import make_layout
-from gemma4_ft.engine.towers import with_inputs
+from gemma4_ft.engine.swaps import swap_forwards
+from gemma4_ft.engine.tower_forwards import tower_forwards
 from gemma4_ft.format.clean import clean_record
 from gemma4_ft.model.adapters import add_adapters, save_adapter
 from gemma4_ft.model.loading import load_model
@@ -25,11 +24,21 @@ from gemma4_ft.model.placement import place
 from gemma4_ft.model.processor import Processor, batched
 from gemma4_ft.model.quantization import is_quantized
 from gemma4_ft.model.structure import MODULES, tower_modules
-from tests.support.media import audio, chat, image, media_reference, media_trees, processor_of, served_steps
+from tests.support.engines import engine_step
+from tests.support.media import (
+    audio,
+    chat,
+    image,
+    media_reference,
+    media_trees,
+    picture,
+    processor_of,
+    served_steps,
+    sound,
+)
 from tests.support.models import (
     WINDOW,
     copy_unpacked,
-    gradients,
     load_plain,
     randomize_adapters,
     relative_error,
@@ -50,30 +59,32 @@ def clean_rows(corpus, name):
     return [clean_record(conversation) for conversation in read_conversations(corpus / name)]
 
 
-def mixed_batch(corpus, hears):
+def mixed_batch(root, hears):
+    for seed, size in enumerate([(64, 48), (64, 48), (90, 40), (40, 64), (50, 50)]):
+        (root / f"{seed}.png").write_bytes(picture(seed, size))
+    for seed, seconds in enumerate([1.0, 2.3, 0.7]):
+        (root / f"{seed}.wav").write_bytes(sound(seed, seconds))
     rows = [
-        clean_rows(corpus, "llamafactory_image.json")[0],  # one picture, twice
-        clean_rows(corpus, "xtuner_multi_image.jsonl")[0],
+        chat([image("2.png"), "Who are they?"], "Two sailors.", [image("2.png"), "And what do they do?"], "They wait."),
+        chat([image("3.png"), image("2.png"), "What differs?"], "The tide.", "How much?", "Two metres."),
         chat("No picture here.", "None."),
         # These two pictures make the same number of tokens.
-        *(chat([image(f"mllm_demo_data/{n}.jpg"), "Who is it?"], "A player.") for n in (1, 3)),
+        *(chat([image(f"{n}.png"), "Who is it?"], "A player.") for n in (0, 1)),
     ]
     if hears:
-        rows += clean_rows(corpus, "llamafactory_audio.json")
-        rows += [
-            chat([image("mllm_demo_data/2.jpg"), "And", audio("mllm_demo_data/2.wav")], "A cough.", "Sure?", "Yes.")
-        ]
+        rows += [chat([audio(f"{n}.wav"), "What is that?"], f"Horn number {n}.") for n in range(3)]
+        rows += [chat([image("4.png"), "And", audio("1.wav")], "A cough.", "Sure?", "Yes.")]
     return rows
 
 
 @pytest.fixture(scope="module")
-def checkpoint(hub, tmp_path_factory):
+def checkpoint(tmp_path_factory):
     """A full layer comes early. What the last layer makes of an image reaches no loss."""
     kinds = ("full_attention", "sliding_attention", "full_attention")
 
     @cache
     def make(size):
-        folder = shrink(hub[size], tmp_path_factory.mktemp("checkpoint") / "model", kinds=kinds)
+        folder = shrink(size, tmp_path_factory.mktemp("checkpoint") / "model", kinds=kinds)
         tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
         for name, tensor in tensors.items():
             if (bound := BOUNDS.get(name.rpartition(".")[2])) is not None:
@@ -85,7 +96,9 @@ def checkpoint(hub, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def case(checkpoint, corpus, tmp_path_factory):
+def case(checkpoint, tmp_path_factory):
+    root = tmp_path_factory.mktemp("media")
+
     @cache
     def make(size, adapted=False, quantize=False):
         folder, adapter = checkpoint(size), tmp_path_factory.mktemp("adapter")
@@ -98,10 +111,10 @@ def case(checkpoint, corpus, tmp_path_factory):
         plain = load_plain(folder)
         if quantize:
             copy_unpacked(model, plain)
-        rows = mixed_batch(corpus, "audio" in kinds)
-        steps = list(served_steps(rows, folder, corpus, BUDGET))
+        rows = mixed_batch(root, "audio" in kinds)
+        steps = list(served_steps(rows, folder, root, BUDGET))
         expected = media_reference(PeftModel.from_pretrained(plain, adapter, is_trainable=True), steps)
-        trees = media_trees(rows, folder, corpus, image_tokens=BUDGET)
+        trees = media_trees(rows, folder, root, image_tokens=BUDGET)
         return SimpleNamespace(model=model, trees=trees, steps=steps, expected=expected, processor=processor(folder))
 
     return make
@@ -114,14 +127,8 @@ def processor(folder):
     return made
 
 
-def ours(case, budget=100_000, carry=True, recomputed=0, ranks=1, **changes):
-    layout = make_layout(Footprint(case.model, "cpu"), MemoryPlan(budget, recomputed, carry, {}), ranks=ranks)
-    loss, plans = 0.0, []
-    for rank in range(ranks):
-        plans.append(plan := with_inputs(plan_step(case.trees, replace(layout, rank=rank, **changes)), case.processor))
-        part = Engine(recomputed).loss(case.model, plan, lambda part, plan=plan: (part / plan.weight).backward())
-        loss += part.item() / plan.weight
-    return loss, gradients(case.model), plans
+def ours(case, **settings):
+    return engine_step(case.model, case.trees, processor=case.processor, **settings)
 
 
 def check(case, **settings):
@@ -132,7 +139,7 @@ def check(case, **settings):
 
 
 @pytest.mark.parametrize("size", SIZES)
-def test_pitfall_60_the_corpus_gets_the_ids_of_the_checkpoints_own_processor(hub, checkpoint, corpus, size):
+def test_the_corpus_gets_the_ids_of_the_checkpoints_own_processor(hub, checkpoint, corpus, size):
     names = ["llamafactory_image.json", "xtuner_multi_image.jsonl", "xtuner_single_image.jsonl"]
     rows = [row for name in names for row in clean_rows(corpus, name)[:3]]
     rows += json.loads(json.dumps(clean_rows(corpus, "llamafactory_v1.jsonl")[:3]).replace('"data/', '"'))
@@ -153,7 +160,7 @@ def test_a_batch_of_text_images_and_audio_equals_separate_sequences(case, size):
 
 
 @pytest.mark.parametrize("size", SIZES)
-def test_pitfall_59_token_types_line_up_with_the_ids(case, size):
+def test_token_types_line_up_with_the_ids(case, size):
     made = case(size)
     found = [
         (ids, runs)
@@ -177,22 +184,22 @@ def test_pitfall_59_token_types_line_up_with_the_ids(case, size):
     ],
 )
 def test_any_other_attention_within_images_would_be_noticed(case, size, sights):
-    assert relative_error(ours(case(size), sights=sights)[1], case(size).expected[1]) > 1e-2
+    assert relative_error(ours(case(size), image_attention=sights)[1], case(size).expected[1]) > 1e-2
 
 
 def test_rows_that_differ_only_in_their_picture_share_nothing_after_it(case):
     made = case("E2B")
     first, second = made.trees[3:5]
     assert first.ids.tolist() == second.ids.tolist()
-    layout = make_layout(Footprint(made.model, "cpu"), MemoryPlan(10_000, 0, True, {}))
-    alone = plan_step([first, first], layout).tree_tokens
+    layout = make_layout(made.model, 10_000)
+    alone = plan_batch([first, first], layout).tree_tokens
     assert alone == len(first.ids) - 1
-    assert plan_step([first, second], layout).tree_tokens == 2 * alone - first.media[0].start
+    assert plan_batch([first, second], layout).tree_tokens == 2 * alone - first.media[0].start
 
 
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("budget", [40, 100])
-def test_pitfall_57_tower_adapters_get_exact_gradients_across_cuts_and_carried_keys(case, size, budget):
+def test_tower_adapters_get_exact_gradients_across_cuts_and_carried_keys(case, size, budget):
     made = case(size, adapted=True)
     (plan,) = check(made, budget=budget, recomputed=99)
     assert any(each.scoring is None and each.media for each in plan.passes)
@@ -232,7 +239,7 @@ def test_a_frozen_tower_sees_each_distinct_item_once(case):
 
 
 @pytest.mark.parametrize("size", SIZES)
-def test_pitfall_49_four_bits_leave_the_towers_whole_and_equal_the_unpacked_weights(case, size):
+def test_four_bits_leave_the_towers_whole_and_equal_the_unpacked_weights(case, size):
     made = case(size, quantize=True)
     check(made, budget=200)
     packed = [name for name, weight in made.model.named_parameters() if is_quantized(weight)]
@@ -242,7 +249,7 @@ def test_pitfall_49_four_bits_leave_the_towers_whole_and_equal_the_unpacked_weig
 
 @pytest.mark.parametrize("size", ["E2B", "12B"])
 @pytest.mark.parametrize("towers", [torch.float32, torch.bfloat16])
-def test_pitfall_43_features_of_any_precision_merge_into_a_bf16_decoder(case, checkpoint, size, towers, tmp_path):
+def test_features_of_any_precision_merge_into_a_bf16_decoder(case, checkpoint, size, towers, tmp_path):
     made = case(size)
     save_adapter(made.model, tmp_path)
     narrow = load_plain(checkpoint(size), dtype=torch.bfloat16)
@@ -258,7 +265,7 @@ def test_pitfall_43_features_of_any_precision_merge_into_a_bf16_decoder(case, ch
 @pytest.mark.parametrize("size", ["E2B", "31B"])
 def test_the_faster_bf16_vision_tower_is_as_close_to_fp32_as_the_plain_one(case, checkpoint, size):
     made, narrow = case(size), load_plain(checkpoint(size), dtype=torch.bfloat16)
-    plan = plan_step(made.trees, Layout({}, 10_000))
+    plan = plan_batch(made.trees, Layout({}, 10_000))
     item = next(item for item in plan.items.values() if item.kind == "image")
     inputs = batched("image", [made.processor.input_of(item)] * 2)
 
@@ -266,7 +273,8 @@ def test_the_faster_bf16_vision_tower_is_as_close_to_fp32_as_the_plain_one(case,
         return torch.cat(model.model.get_image_features(**inputs, return_dict=True).pooler_output).float()
 
     exact, plain = features(made.model.model), features(narrow.requires_grad_(False))
-    with Engine()._installed(narrow, with_inputs(plan, made.processor)):
+    with ExitStack() as undo:
+        swap_forwards(tower_forwards(narrow, plan, undo), undo)
         fast = features(narrow)
     assert 0 < (fast - plain).norm() < 2 * (plain - exact).norm()
     assert (fast - exact).norm() < 1.5 * (plain - exact).norm()

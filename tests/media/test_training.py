@@ -56,7 +56,7 @@ def test_the_recipes_train_in_four_bits_and_answer(checkpoint, tmp_path, capsys,
     assert "Tuned model:" in capsys.readouterr().out
 
 
-def test_pitfall_57_every_requested_adapter_changes_and_loads_again(recipe, checkpoint):
+def test_every_requested_adapter_changes_and_loads_again(recipe, checkpoint):
     run = train_recipe(recipe(lora={"r": 4, "towers": ["image", "audio"]}, memory={"recompute_layers": 99}))
     adapters = learned(run.folder)
     assert {name.split(".")[3] for name in adapters} == {
@@ -69,7 +69,7 @@ def test_pitfall_57_every_requested_adapter_changes_and_loads_again(recipe, chec
     assert learned(further.folder).keys() == adapters.keys()
 
 
-def test_pitfall_58_a_tower_target_that_matches_nothing_is_an_error(recipe, checkpoint):
+def test_a_tower_target_that_matches_nothing_is_an_error(recipe, checkpoint):
     with pytest.raises(Gemma4Error, match="has no audio"):
         plan_recipe(recipe([chat([image("a.png")], "One.")], lora={"towers": "audio"}))
     deaf = load_model(Checkpoint(checkpoint("31B")), torch.float32, frozenset({"image", "audio"}))

@@ -4,21 +4,39 @@ import json
 import shutil
 
 import torch
+import transformers
 from transformers import AutoConfig, AutoModelForImageTextToText
 
+from gemma4_ft.check.shapes import Shape
 from gemma4_ft.encode.tiny import tiny_folder
 from gemma4_ft.format import control
+from gemma4_ft.format.template import current_template
 from gemma4_ft.model.placement import quantizable
 from gemma4_ft.model.quantization import dense
 
 SIZES = ("E2B", "E4B", "12B", "26B-A4B", "31B")
 WINDOW = 24
+MEDIA_MARKS = {
+    "image": control.IMAGE,
+    "audio": control.AUDIO,
+    "video": control.VIDEO,
+    "boi": control.IMAGE_START,
+    "eoi": control.IMAGE_END,
+    "boa": control.AUDIO_START,
+    "eoa": control.AUDIO_END,
+}
 
 
-def shrink(published, folder, real_tokenizer=False, kinds=("sliding_attention", "sliding_attention", "full_attention")):
-    """Keep every switch of the published config, at toy widths. The small tokenizer of `tiny` keeps tests quick."""
-    shutil.copytree(published, folder)
-    config = json.loads((published / "config.json").read_text())
+def shrink(size, folder, published=None, kinds=("sliding_attention", "sliding_attention", "full_attention")):
+    """Keep every switch of a published size, at toy widths.
+
+    It has the small tokenizer of `tiny`, which keeps tests quick, unless `published` names the real files.
+    """
+    if published:
+        shutil.copytree(published, folder)
+    else:
+        _write_small_files(size, folder)
+    config = json.loads((folder / "config.json").read_text())
     text = config["text_config"]
     kinds = list(kinds)
     if text["num_kv_shared_layers"]:
@@ -29,10 +47,10 @@ def shrink(published, folder, real_tokenizer=False, kinds=("sliding_attention", 
     text["num_key_value_heads"] = min(text["num_key_value_heads"], 2)
     if text["num_global_key_value_heads"]:
         text["num_global_key_value_heads"] = 1
-    if text["enable_moe_block"]:
+    if text.get("enable_moe_block"):
         text.update(num_experts=6, top_k_experts=2, moe_intermediate_size=64)
     _shrink_towers(config)
-    if not real_tokenizer:
+    if not published:
         _use_small_tokenizer(config, folder)
     (folder / "config.json").write_text(json.dumps(config))
 
@@ -47,6 +65,34 @@ def shrink(published, folder, real_tokenizer=False, kinds=("sliding_attention", 
     (folder / "saved" / "model.safetensors").rename(folder / "model.safetensors")
     shutil.rmtree(folder / "saved")
     return folder
+
+
+def _write_small_files(size, folder):
+    """Our own description of a size. Whatever it leaves out is the library's default."""
+    shape, is_small = Shape(size), size.startswith("E")
+    family = "Gemma4Unified" if size == "12B" else "Gemma4"
+    vision = {"model_type": f"{shape.model_type}_vision"}
+    if size != "12B":
+        vision |= {"use_clipped_linears": is_small, "standardize": not is_small}
+    config = {
+        "architectures": [f"{family}ForConditionalGeneration"],
+        "model_type": shape.model_type,
+        "dtype": "bfloat16",
+        "text_config": shape.text_config() | {"model_type": f"{shape.model_type}_text"},
+        "vision_config": vision,
+        "audio_config": {"model_type": f"{shape.model_type}_audio"} if is_small or size == "12B" else None,
+    }
+    parts = {"feature_extractor": "AudioFeatureExtractor", "image_processor": "ImageProcessor"}
+    processor = {key: getattr(transformers, family + name)().to_dict() for key, name in parts.items()}
+    processor["video_processor"] = {"video_processor_type": f"{family}VideoProcessor"}
+    processor |= {"processor_class": f"{family}Processor", "audio_seq_length": 750, "audio_ms_per_token": 40}
+    tokenizer = {f"{name}_token": control.SPELLINGS[mark] for name, mark in MEDIA_MARKS.items() if name != "video"}
+    tokenizer |= {"tokenizer_class": "GemmaTokenizer", "extra_special_tokens": [control.SPELLINGS[control.VIDEO]]}
+
+    folder.mkdir(parents=True)
+    for name, content in (("config", config), ("processor_config", processor), ("tokenizer_config", tokenizer)):
+        (folder / f"{name}.json").write_text(json.dumps(content, default=lambda array: array.tolist()))
+    (folder / "chat_template.jinja").write_text(current_template(empty_thought=not is_small))
 
 
 def _shrink_towers(config):
@@ -65,14 +111,7 @@ def _use_small_tokenizer(config, folder):
     shutil.copyfile(tiny_folder() / "generation_config.json", folder / "generation_config.json")
     ids = json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"]
     config["text_config"].update(vocab_size=len(ids), vocab_size_per_layer_input=len(ids))
-    marks = {"image": control.IMAGE, "audio": control.AUDIO, "video": control.VIDEO}
-    marks |= {
-        "boi": control.IMAGE_START,
-        "eoi": control.IMAGE_END,
-        "boa": control.AUDIO_START,
-        "eoa": control.AUDIO_END,
-    }
-    config.update({f"{name}_token_id": ids[control.SPELLINGS[mark]] for name, mark in marks.items()})
+    config.update({f"{name}_token_id": ids[control.SPELLINGS[mark]] for name, mark in MEDIA_MARKS.items()})
     config.update(eoa_token_index=config["eoa_token_id"], eos_token_id=[1, ids["<turn|>"]])
 
 

@@ -30,7 +30,7 @@ def spy(self, **settings):
     weight = self.model.get_base_model().model.language_model.layers[0].mlp.up_proj.base_layer.weight
     held = weight.to_local().numel() / weight.numel() if hasattr(weight, "to_local") else 1
     with open(os.path.join(self.args.output_dir, f"rank{self.args.process_index}.json"), "w") as file:
-        json.dump({"held": held, "wrapper": type(self.model_wrapped).__name__}, file)
+        json.dump({"held": held, "wrapped": self.model_wrapped is not self.model}, file)
     return result
 
 Gemma4Trainer.train = spy
@@ -64,16 +64,14 @@ def assert_same(folder, single):
             assert found[key] == pytest.approx(expected[key], rel=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("parallel", "held", "wrapper"), [("ddp", 1, "DistributedDataParallel"), ("fsdp2", 0.5, "PeftModelForCausalLM")]
-)
-def test_pitfall_50_51_52_two_processes_equal_one(job, tmp_path, parallel, held, wrapper):
+@pytest.mark.parametrize(("parallel", "held"), [("ddp", 1), ("fsdp2", 0.5)])
+def test_two_processes_equal_one_without_the_buckets_of_ddp(job, tmp_path, parallel, held):
     recipe, single = job
     node = [*TORCHRUN, "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     finish(launch(*node, recipe.parent / "spy.py", "train", recipe, f"output={tmp_path}", f"parallel={parallel}"))
     assert_same(tmp_path, single)
     for rank in (0, 1):
-        assert json.loads((tmp_path / f"rank{rank}.json").read_text()) == {"held": held, "wrapper": wrapper}
+        assert json.loads((tmp_path / f"rank{rank}.json").read_text()) == {"held": held, "wrapped": False}
 
 
 def test_two_nodes_equal_one_process_and_convert_once(job, tmp_path, monkeypatch):

@@ -70,7 +70,7 @@ def test_other_trainers_refuse_a_tree(checkpoint, tmp_path):
 
 
 @pytest.mark.parametrize("size", ["E2B", "31B"])
-def test_pitfall_33_plain_peft_on_the_full_class_gives_the_logits_of_training(checkpoint, tmp_path, size):
+def test_plain_peft_on_the_full_class_gives_the_logits_of_training(checkpoint, tmp_path, size):
     folder = checkpoint(size, real_tokenizer=True)
     model = load_model(Checkpoint(folder), torch.float32)
     trainer = Gemma4Trainer(model, config(tmp_path, learning_rate=0.05), train_dataset=CHATS, eval_dataset=CHATS[:2])
@@ -112,7 +112,7 @@ def test_a_script_with_its_own_four_bit_model_keeps_fp32_adapters_and_its_callba
     assert {weight.dtype for weight in adapters(model).values()} == {torch.float32}
 
 
-def test_pitfall_31_reentrant_checkpointing_that_a_script_switched_on_is_switched_off(checkpoint, tmp_path):
+def test_reentrant_checkpointing_that_a_script_switched_on_is_switched_off(checkpoint, tmp_path):
     learnt = []
     for reentrant in (False, True):
         model = load_plain(checkpoint("tiny"))
@@ -149,7 +149,7 @@ def test_a_checkpoint_is_pushed_from_its_final_place(tmp_path):
     assert pushed == [str(tmp_path / "checkpoint-2")]
 
 
-def test_pitfall_40_non_finite_gradients_stop_the_run_before_they_are_applied(tmp_path):
+def test_non_finite_gradients_stop_the_run_before_they_are_applied(tmp_path):
     trainer = Gemma4Trainer("tiny", config(tmp_path), train_dataset=CHATS, memory=MemoryOptions(token_budget=64))
     weight = next(weight for name, weight in trainer.model.named_parameters() if "lora_B" in name)
     weight.register_hook(lambda gradient: gradient * torch.inf if trainer.state.global_step else gradient)
@@ -158,7 +158,7 @@ def test_pitfall_40_non_finite_gradients_stop_the_run_before_they_are_applied(tm
     assert weight.isfinite().all()
 
 
-def test_pitfall_39_the_models_own_attention_kernel_is_never_used(checkpoint, tmp_path):
+def test_the_models_own_attention_kernel_is_never_used(checkpoint, tmp_path):
     from transformers import AttentionInterface
 
     AttentionInterface.register("limited", lambda *_, **__: pytest.fail("this kernel stops at head size 256"))
@@ -167,7 +167,7 @@ def test_pitfall_39_the_models_own_attention_kernel_is_never_used(checkpoint, tm
     assert Gemma4Trainer(model, config(tmp_path), train_dataset=CHATS).train().global_step == 2
 
 
-def test_pitfall_42_54_fp16_and_the_text_only_class_are_refused(checkpoint, tmp_path):
+def test_fp16_and_the_text_only_class_are_refused(checkpoint, tmp_path):
     half = load_plain(checkpoint("tiny"), dtype=torch.float16)
     with pytest.raises(Gemma4Error, match="fp16"):
         Gemma4Trainer(half, config(tmp_path), train_dataset=CHATS)

@@ -1,4 +1,8 @@
-"""All steps of one optimizer step, merged by common prefix."""
+"""All steps of a batch, merged by common prefix.
+
+A node is a token in its context. Steps that begin alike share their nodes, within a conversation and across
+conversations. In depth-first order a subtree is a range of nodes, so node i sees node j exactly when j <= i < end[j].
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,22 +16,19 @@ from gemma4_ft.encode.media import Item
 from gemma4_ft.encode.tree import Tree, common_length
 
 Ints = NDArray[np.int64]
+_ROOT = -1
 
 
 class Targets(NamedTuple):
-    """Sorted by node: `node` must predict `token`, and `weight` steps ask for it."""
+    """Sorted by node: `node` must predict `token`. Each pair stands once, however many steps train it."""
 
     node: Ints
     token: Ints
-    weight: Ints
-
-    def take(self, part: slice) -> "Targets":
-        return Targets(self.node[part], self.token[part], self.weight[part])
 
 
 @dataclass(frozen=True)
 class Forest:
-    """Nodes in depth-first order. Node `i` sees node `j` when `j <= i < end[j]`, and its position is its depth.
+    """Nodes in depth-first order. A node's position is its depth.
 
     Only tokens that some target follows are nodes: a final stop token is a target and nothing else.
 
@@ -39,6 +40,10 @@ class Forest:
     depth: Ints
     end: Ints
     targets: Targets
+    number: Ints
+    """Each node's number in the forest of the whole batch, of which this may be one rank's part."""
+    first_target: int = 0
+    """The number there of the first target."""
     items: Sequence[Item] = ()
 
     @cached_property
@@ -63,37 +68,43 @@ class Forest:
 
     def select(self, part: slice) -> "Forest":
         """The smallest forest that computes this range of the targets."""
-        targets = self.targets.take(part)
-        kept = np.searchsorted(targets.node, np.arange(len(self))) < np.searchsorted(targets.node, self.end)
+        predicting = self.targets.node[part]
+        # A node is needed if its subtree has one of those targets.
+        kept = np.searchsorted(predicting, np.arange(len(self))) < np.searchsorted(predicting, self.end)
         renumbered = np.concatenate([[0], np.cumsum(kept)])
-        targets = targets._replace(node=renumbered[targets.node])
-        return Forest(self.ids[kept], self.depth[kept], renumbered[self.end[kept]], targets, self.items)
+        targets = Targets(renumbered[predicting], self.targets.token[part])
+        end = renumbered[self.end[kept]]
+        return Forest(self.ids[kept], self.depth[kept], end, targets, self.number[kept], part.start, self.items)
 
 
-def merge(trees: Sequence[Tree]) -> Forest:
+def merge(trees: Sequence[Tree]) -> tuple[Forest, Ints]:
+    """The forest, and for each trained token of the trees, in their order, its target."""
     trie = _Trie(sum(len(tree.ids) for tree in trees))
     numbers: dict[tuple[str, str, int], int] = {}
     items: list[Item] = []
+    trained = []
     for tree in trees:
         ids = tree.ids.copy() if tree.media else tree.ids
         for start, item in tree.media:
             if (number := numbers.setdefault(item.identity, len(items))) == len(items):
                 items.append(item)
             ids[start : start + item.length] = ~number
-        path = np.empty(max(step.length for step in tree.steps), np.int64)
+        path = np.empty(max(step.length for step in tree.steps), np.int64)  # the nodes of the latest step
         for step, own in tree.branches():
+            parent = int(path[step.shared - 1]) if step.shared else _ROOT
             nodes = path[step.shared : step.length]
-            trie.insert(int(path[step.shared - 1]) if step.shared else -1, ids[own], nodes)
-            trie.weight[nodes[tree.trained[own] > 0]] += 1
-    return replace(trie.depth_first(), items=items)
+            trie.insert(parent, ids[own], nodes)
+            trained.append(nodes[tree.trained[own] > 0])
+    forest, target_of_token = trie.depth_first(np.concatenate(trained))
+    return replace(forest, items=items), target_of_token
 
 
 class _Trie:
     """Nodes in order of arrival. Tokens that arrive together form a chain, in which each follows its parent."""
 
     def __init__(self, capacity: int) -> None:
-        self.ids, self.parent, self.depth, self.chain_end, self.weight = np.zeros((5, capacity), np.int64)
-        self.chains: dict[tuple[int, int], int] = {}
+        self.ids, self.parent, self.depth, self.chain_end = np.zeros((4, capacity), np.int64)
+        self.chains: dict[tuple[int, int], int] = {}  # from a parent and a first token to the start of that chain
         self.size = 0
 
     def insert(self, parent: int, ids: NDArray[np.integer], nodes: Ints) -> None:
@@ -116,39 +127,54 @@ class _Trie:
         self.depth[chain] = np.arange(len(ids)) + (self.depth[parent] + 1 if parent >= 0 else 0)
         self.size = chain.stop
 
-    def depth_first(self) -> Forest:
-        """Split the chains into runs without branches, drop what no target follows, and order the rest."""
-        starts = np.unique([*self.chains.values(), *(parent + 1 for parent, _ in self.chains), self.size])
-        starts, stops = starts[:-1], starts[1:]
+    def depth_first(self, trained: Ints) -> tuple[Forest, Ints]:
+        """Order the nodes, and drop those that no target follows. It also gives the target of each `trained` node.
+
+        The work is done on segments, which are pieces of chains without a branch, since there are few of them.
+        """
+        bounds = np.unique([*self.chains.values(), *(parent + 1 for parent, _ in self.chains), self.size])
+        starts, stops = bounds[:-1], bounds[1:]
         parents = (np.searchsorted(starts, self.parent[starts], "right") - 1).tolist()
-        targets = np.flatnonzero(self.weight)
-        last_target = np.concatenate([[-1], targets])[np.searchsorted(targets, stops)]
-        needed, lengths = (last_target >= starts).tolist(), np.maximum(last_target - starts, 0).tolist()
+        targets, target_of_token = np.unique(trained, return_inverse=True)
+        lengths, sizes = _needed(starts, stops, parents, targets)
+        offsets = _offsets(parents, lengths, sizes)
 
-        sizes, whole = [0] * (len(starts) + 1), (stops - starts).tolist()  # index -1 is the root
-        for run in reversed(range(len(starts))):
-            sizes[run] += lengths[run]
-            if needed[run] and (parent := parents[run]) >= 0:
-                needed[parent], lengths[parent] = True, whole[parent]
-                sizes[parent] += sizes[run]
+        segments = np.argsort(offsets, kind="stable")
+        segment_of = np.repeat(segments, np.array(lengths)[segments])  # for each node in the new order
+        offset, numbers = np.array(offsets)[segment_of], np.arange(len(segment_of))
+        old_node = starts[segment_of] + numbers - offset
+        new_node = np.empty(self.size, np.int64)
+        new_node[old_node] = numbers
 
-        # Small branches come first, so that each lies close behind its context. A parent sorts before its children.
-        offsets, free = [0] * len(starts), [0] * (len(starts) + 1)
-        for run in sorted(range(len(starts)), key=lambda run: (parents[run], sizes[run])):
-            offsets[run] = free[parents[run]]
-            free[parents[run]] += sizes[run]
-            free[run] = offsets[run] + lengths[run]
+        predicting = new_node[self.parent[targets]]
+        by_node = np.argsort(predicting, kind="stable")
+        ordered = Targets(predicting[by_node], self.ids[targets[by_node]])
+        end = offset + np.array(sizes)[segment_of]
+        forest = Forest(self.ids[old_node], self.depth[old_node], end, ordered, numbers)
+        return forest, np.argsort(by_node)[target_of_token]
 
-        runs = np.argsort(offsets, kind="stable")
-        run_of = np.repeat(runs, np.array(lengths)[runs])
-        offset = np.array(offsets)[run_of]
-        order = starts[run_of] + np.arange(len(run_of)) - offset
-        place = np.empty(self.size, np.int64)
-        place[order] = np.arange(len(order))
-        targets = targets[np.argsort(place[self.parent[targets]], kind="stable")]
-        return Forest(
-            self.ids[order],
-            self.depth[order],
-            offset + np.array(sizes)[run_of],
-            Targets(place[self.parent[targets]], self.ids[targets], self.weight[targets]),
-        )
+
+def _needed(starts: Ints, stops: Ints, parents: list[int], targets: Ints) -> tuple[list[int], list[int]]:
+    """For each segment: how many of its nodes some target follows, and how many in its whole subtree."""
+    last_target = np.concatenate([[-1], targets])[np.searchsorted(targets, stops)]
+    has_target = (last_target >= starts).tolist()
+    lengths = np.maximum(last_target - starts, 0).tolist()
+    sizes = [0] * len(starts)
+    for segment in reversed(range(len(starts))):  # children arrived after their parents
+        sizes[segment] += lengths[segment]
+        if has_target[segment] and (parent := parents[segment]) != _ROOT:
+            has_target[parent] = True
+            lengths[parent] = int(stops[parent] - starts[parent])
+            sizes[parent] += sizes[segment]
+    return lengths, sizes
+
+
+def _offsets(parents: list[int], lengths: list[int], sizes: list[int]) -> list[int]:
+    """Where each segment starts in depth-first order. Small branches come first, to lie close behind their context."""
+    offsets = [0] * len(parents)
+    next_free = {_ROOT: 0}
+    for segment in sorted(range(len(parents)), key=lambda each: (parents[each], sizes[each])):
+        offsets[segment] = next_free[parents[segment]]
+        next_free[parents[segment]] += sizes[segment]
+        next_free[segment] = offsets[segment] + lengths[segment]
+    return offsets

@@ -12,12 +12,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from benchmarks.shapes import SIZES, Shape
+from benchmarks.sides import rows_per_step, time_ours, trees_of, with_adapters
 from transformers import AutoTokenizer
 
 from benchmarks.common import GIB, device, machine, published, quiet, scratch, table, workload
 from benchmarks.memory import measured, worst_case
-from benchmarks.shapes import SIZES, Shape
-from benchmarks.sides import rows_per_step, time_ours, trees_of, with_adapters
 from benchmarks.train import compare
 from gemma4_ft import MemoryOptions
 from gemma4_ft.encode.tiny import tiny_folder

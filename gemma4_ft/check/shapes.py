@@ -7,26 +7,8 @@ import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 from transformers.initialization import no_init_weights
 
-VOCABULARY = 262_144
-_COLUMNS = (
-    "num_hidden_layers",
-    "num_kv_shared_layers",
-    "hidden_size",
-    "intermediate_size",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "num_global_key_value_heads",
-    "hidden_size_per_layer_input",
-    "sliding_window",
-)
-_WIDTHS = {
-    "E2B": (35, 20, 1536, 6144, 8, 1, None, 256, 512),
-    "E4B": (42, 18, 2560, 10240, 8, 2, None, 256, 512),
-    "12B": (48, 0, 3840, 15360, 16, 8, 1, 0, 1024),
-    "26B-A4B": (30, 0, 2816, 2112, 16, 8, 2, 0, 1024),
-    "31B": (60, 0, 5376, 21504, 32, 16, 4, 0, 1024),
-}
-SIZES = tuple(_WIDTHS)
+from gemma4_ft.conversation import Json
+from gemma4_ft.model.sizes import SIZES, VOCABULARY
 
 
 @dataclass(frozen=True)
@@ -41,17 +23,24 @@ class Shape:
     narrow: int = 1
 
     def __str__(self) -> str:
-        depth = f", {self.layers} of {_WIDTHS[self.size][0]} layers" if self.layers else ""
+        depth = f", {self.layers} of {self.full_depth} layers" if self.layers else ""
         return self.size + depth + (f", 1/{self.narrow} width" if self.narrow > 1 else "")
 
     @property
-    def vocabulary(self) -> int:
-        full = _WIDTHS[self.size][0]
-        return VOCABULARY * (self.layers or full) // full // self.narrow // 128 * 128
+    def full_depth(self) -> int:
+        return int(SIZES[self.size]["num_hidden_layers"])
 
-    def config(self) -> Any:
-        text: dict[str, Any] = dict(zip(_COLUMNS, _WIDTHS[self.size], strict=True))
-        full, period = text["num_hidden_layers"], 5 if self.size == "E2B" else 6
+    @property
+    def vocabulary(self) -> int:
+        return VOCABULARY * (self.layers or self.full_depth) // self.full_depth // self.narrow // 128 * 128
+
+    @property
+    def model_type(self) -> str:
+        return "gemma4_unified" if self.size == "12B" else "gemma4"
+
+    def text_config(self) -> dict[str, Json]:
+        text, is_small = dict(SIZES[self.size]), self.size.startswith("E")
+        full, period = self.full_depth, 5 if self.size == "E2B" else 6  # every period-th layer is global
         layers = self.layers or full
         shared = round(text["num_kv_shared_layers"] * layers / full)
         text.update(
@@ -68,16 +57,21 @@ class Shape:
             vocab_size_per_layer_input=self.vocabulary,
             final_logit_softcapping=30.0,
             use_double_wide_mlp=self.size == "E2B",
-            attention_k_eq_v=not self.size.startswith("E"),
+            attention_k_eq_v=not is_small,
+            use_bidirectional_attention=None if is_small else "vision",
         )
         if self.size == "26B-A4B":
             text.update(enable_moe_block=True, num_experts=128, top_k_experts=8, moe_intermediate_size=704)
         if self.narrow > 1:
             for name in text.keys() & {"hidden_size", "intermediate_size", "moe_intermediate_size"}:
                 text[name] = max(text[name] // self.narrow // 64, 1) * 64
-            text.update(head_dim=256 // self.narrow, global_head_dim=512 // self.narrow)
-        kind = "gemma4_unified" if self.size == "12B" else "gemma4"
-        return AutoConfig.for_model(kind, text_config=text, vision_config=None, audio_config=None)
+            text.update(head_dim=max(256 // self.narrow, 16), global_head_dim=max(512 // self.narrow, 32))
+        return text
+
+    def config(self) -> Any:
+        return AutoConfig.for_model(
+            self.model_type, text_config=self.text_config(), vision_config=None, audio_config=None
+        )
 
     def model(self, dtype: torch.dtype = torch.bfloat16, device: torch.device | str = "cpu") -> Any:
         return random_model(self.config(), dtype, device)

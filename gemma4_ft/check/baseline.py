@@ -8,9 +8,8 @@ from typing import Any
 
 import psutil
 import torch
-from transformers import PreTrainedModel
-
 from benchmarks.sides import Row, Timing, time_trl
+from transformers import PreTrainedModel
 
 Batching = tuple[int, bool]
 """Rows at a time, and whether they are packed."""
