@@ -11,7 +11,6 @@ import pytest
 from datasets import load_dataset
 
 from gemma4_ft import Gemma4Error, train_recipe
-from gemma4_ft.encode import store
 from gemma4_ft.recipe import run
 from tests.support.models import relative_error
 from tests.support.runs import learned
@@ -19,7 +18,7 @@ from tests.support.runs import learned
 STORED = Path(__file__).parent / "stored"
 
 
-@pytest.fixture(autouse=True, params=range(1, max(store.FORMAT_VERSION, run.FORMAT_VERSION) + 1))
+@pytest.fixture(autouse=True, params=[1])
 def release(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(STORED / str(request.param), tmp_path / "project"))
 

@@ -33,6 +33,7 @@ _COUNT = click.IntRange(1)
 @click.option("--thinking", type=click.Choice(["auto", "on", "off"]), help="Default: as in training.")
 @click.option("--tools", help="Declarations for records that have none. Default: as in training.")
 @click.option("--skip-invalid", is_flag=True, help="Leave out records that have errors.")
+@click.option("--include-trained", is_flag=True, help="Score steps that the model was trained on too.")
 @read_options
 def command(
     run: Path, data: tuple[str, ...], as_json: bool, html: Path | None, overwrite: bool, **settings: Any

@@ -2,6 +2,7 @@
 
 __lazy_modules__ = ["gemma4_ft.encode.tiny", "gemma4_ft.encode.tokenizer", "huggingface_hub"]
 
+import errno
 import re
 from functools import cached_property
 from pathlib import Path
@@ -20,21 +21,27 @@ TINY = "tiny"
 MODEL_TYPES = ("gemma4", "gemma4_unified")
 _PUBLISHED = re.compile(r"google/gemma-4-(E2B|E4B|12B|26B-A4B|31B)(-it)?", re.IGNORECASE)
 _SMALL_FILES = ["*.json", "*.jinja"]
+_LOCAL_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
 
 
 class Checkpoint:
-    """Nothing is read or fetched until it is asked for."""
+    """Nothing is read or fetched until it is asked for. `revision` pins a Hub model to a commit."""
 
-    def __init__(self, name: str | Path) -> None:
-        self.name = str(name)
+    def __init__(self, name: str | Path, revision: str | None = None) -> None:
+        self.name, self._wanted_revision = str(name), revision
+
+    @property
+    def revision(self) -> str | None:
+        """The commit of a Hub model, which names its folder in the Hub's cache."""
+        return self.folder.name if is_hub_name(self.name) else None
 
     @cached_property
     def folder(self) -> Path:
         """A local folder with the configuration and tokenizer."""
-        return self._locate(_SMALL_FILES)
+        return self._locate(_SMALL_FILES, self._wanted_revision)
 
     def with_weights(self) -> Path:
-        return self._locate([*_SMALL_FILES, "*.safetensors"])
+        return self._locate([*_SMALL_FILES, "*.safetensors"], self.revision)
 
     @property
     def published_size(self) -> str | None:
@@ -89,7 +96,6 @@ class Checkpoint:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-
         return Tokenizer(self.file("tokenizer.json"))
 
     def file(self, name: str) -> Path:
@@ -100,23 +106,32 @@ class Checkpoint:
     def _json(self, name: str) -> dict[str, Json]:
         return read_json(self.file(name), "Download it again.")
 
-    def _locate(self, patterns: list[str]) -> Path:
+    def _locate(self, patterns: list[str], revision: str | None) -> Path:
         if Path(self.name).is_dir():
             return Path(self.name)
         if self.name == TINY:
             return tiny_folder()
-        if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", self.name):
+        if not is_hub_name(self.name):
             raise UsageError(
                 f"There is no model folder {self.name}. Give a folder, tiny, or a Hub name like google/gemma-4-E2B-it."
             )
-        return _download(self.name, patterns)
+        return _download(self.name, patterns, revision)
 
 
-def _download(name: str, patterns: list[str]) -> Path:
+def is_hub_name(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not Path(name).is_dir()
 
+
+def _download(name: str, patterns: list[str], revision: str | None) -> Path:
     errors = huggingface_hub.errors
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
+        return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
+    except errors.HFValidationError as error:
+        raise UsageError(f"{name} is neither a folder nor a valid name on the Hub. Check the name.") from error
+    except errors.RevisionNotFoundError as error:
+        raise Gemma4Error(
+            f"The Hub no longer has revision {revision} of {name}. Name a downloaded copy of it as the model."
+        ) from error
     except errors.GatedRepoError as error:
         raise Gemma4Error(
             f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then run: hf auth login"
@@ -125,8 +140,17 @@ def _download(name: str, patterns: list[str]) -> Path:
         raise Gemma4Error(
             f"{name} is neither a folder nor a model on the Hub. Check the name; for a private one run: hf auth login"
         ) from error
-    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError, errors.OfflineModeIsEnabled) as error:
+    except Exception as error:  # the Hub's client passes on those of its HTTP and transfer libraries, which vary
+        if isinstance(error, OSError) and error.errno in _LOCAL_FAULTS:
+            raise
         raise Gemma4Error(
-            f"{name} is not on this machine and the Hub did not deliver it."
+            f"{name} is not on this machine and the Hub did not deliver it ({_reason(error)})."
             " Check the network, or give the path of a downloaded copy. The model tiny works offline."
         ) from error
+
+
+def _reason(error: BaseException) -> str:
+    while error.__cause__ and not hasattr(error, "response"):
+        error = error.__cause__
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    return f"HTTP {status}" if status else type(error).__name__

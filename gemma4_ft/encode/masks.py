@@ -1,13 +1,13 @@
 """Which steps are kept, and which of their spans are trained."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from gemma4_ft.conversation import Conversation
 from gemma4_ft.format.control import spell
 from gemma4_ft.format.options import Author
-from gemma4_ft.format.render import Span, Step
+from gemma4_ft.format.render import Span, Step, reopening
 
 ID_BYTES = 4
 """Ids travel as the bytes of an int32 array, which join and hash faster than lists."""
@@ -21,6 +21,8 @@ class StepSize(NamedTuple):
     shared: int
     prompt: int
     length: int
+    weight: float = 1.0
+    """What each of its trained tokens counts for in the loss."""
 
 
 @dataclass(slots=True)
@@ -33,6 +35,8 @@ class MarkedStep:
     completion_spans: int
     ids: list[bytes] = field(default_factory=list)
     size: StepSize = field(default=StepSize(0, 0, 0))
+    number: int = 0
+    """Its place among the conversation's model messages, from 0."""
 
 
 def mark_steps(
@@ -52,7 +56,7 @@ def mark_steps(
     ends = [0]
     shared, unseen = 0, -1
     inputs = authors & _INPUT
-    for step in steps:
+    for number, step in enumerate(steps):
         shared = min(shared, step.shared)
         spans[step.shared :] = new = step.context + step.completion
         if encode:
@@ -70,11 +74,37 @@ def mark_steps(
             for span in spans[shared:prompt]
         ]
         trained += [span.author in authors for span in step.completion]
-        marked = MarkedStep(shared, spans[shared:], trained, len(step.completion))
+        marked = MarkedStep(shared, spans[shared:], trained, len(step.completion), number=number)
         if encode:
             marked.ids, marked.size = ids[shared:], StepSize(ends[shared], ends[prompt], ends[-1])
         yield marked
         shared, unseen = len(spans), step.message
+
+
+def in_both_contexts(steps: list[MarkedStep], encode: Callable[[Span], bytes], max_length: int) -> list[MarkedStep]:
+    """Each step that llama.cpp prompts otherwise than the template stands twice, at half weight, the template's last.
+
+    Both have the same `shared`, so input that is trained also adds up to a weight of 1.
+    """
+    both = []
+    for step in steps:
+        at = len(step.spans) - step.completion_spans
+        if opening := reopening(step.spans[:at]):
+            ids = encode(opening)
+            shared, prompt, length, _ = step.size
+            added = len(ids) // ID_BYTES
+            if length + added <= max_length:
+                reopened = replace(
+                    step,
+                    spans=[*step.spans[:at], opening, *step.spans[at:]],
+                    trained=[*step.trained[:at], False, *step.trained[at:]],
+                    ids=[*step.ids[:at], ids, *step.ids[at:]],
+                    size=StepSize(shared, prompt + added, length + added, weight=0.5),
+                )
+                both += [reopened, replace(step, size=StepSize(shared, prompt, length, weight=0.5))]
+                continue
+        both.append(step)
+    return both
 
 
 def step_texts(steps: Iterable[MarkedStep]) -> Iterator[tuple[str, str]]:

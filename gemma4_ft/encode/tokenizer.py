@@ -3,13 +3,13 @@
 Encoding is gigatoken's, which gives the ids of `tokenizers` several times as fast.
 """
 
-__lazy_modules__ = ["tokenizers"]
+__lazy_modules__ = ["gemma4_ft.encode.reference", "tokenizers"]
 
 import re
 from array import array
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ import msgspec
 import tokenizers
 import xxhash
 
+from gemma4_ft.encode.reference import Reference
 from gemma4_ft.errors import Gemma4Error
 from gemma4_ft.format.control import MARKS, SPELLINGS
 
@@ -56,6 +57,10 @@ class Tokenizer:
         self._definition = msgspec.json.encode({**parts, **unused, "added_tokens": ordinary})
         self._renew()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker process reads the file itself."""
+        return Tokenizer, (self.path,)
+
     def encode(self, marked: str) -> bytes:
         """The bytes of an int32 array."""
         self._encoded += len(marked)
@@ -63,6 +68,17 @@ class Tokenizer:
             self._renew()
         controls, encode = self._controls, self._encode
         return b"".join([controls[run] if run in controls else encode(run) for run in _RUNS.split(marked)])
+
+    def compare(self, texts: Iterable[str]) -> None:
+        """Raise unless the ids of these marked texts are those of `tokenizers`, which transformers and vLLM run."""
+        runs = [run for marked in texts for run in _RUNS.split(marked) if run not in self._controls]
+        for run, theirs in zip(runs, self._reference.ids(runs), strict=True):
+            if (ours := self.ids(run)) != theirs:
+                at = next(n for n, (one, other) in enumerate(zip_longest(ours, theirs)) if one != other)
+                raise Gemma4Error(
+                    f"Our fast encoder and `tokenizers` disagree on {self.path}. At {self.decode(theirs[at:][:8])!r},"
+                    f" ours gives {ours[at:][:4]} and theirs {theirs[at:][:4]}. Use the published tokenizer."
+                )
 
     def ids(self, marked: str) -> list[int]:
         return array("i", self.encode(marked)).tolist()
@@ -75,8 +91,11 @@ class Tokenizer:
         )
 
     @cached_property
-    def _decoder(self) -> Any:
+    def _reference(self) -> Reference:
+        return Reference(self.path)
 
+    @cached_property
+    def _decoder(self) -> Any:
         return tokenizers.Tokenizer.from_file(str(self.path))
 
     def _renew(self) -> None:

@@ -35,6 +35,15 @@ class Tree:
         for step in self.steps:
             yield step, slice(start, start := start + step.length - step.shared)
 
+    def trained_tokens(self) -> NDArray[np.int32]:
+        """By author, each token counted with its step's weight."""
+        weights = None
+        if any(step.weight != 1 for step in self.steps):
+            weights = np.repeat(
+                [step.weight for step in self.steps], [step.length - step.shared for step in self.steps]
+            )
+        return np.bincount(self.trained, weights).astype(np.int32)
+
     def sequences(self) -> Iterator[tuple[StepSize, NDArray[np.int32], NDArray[np.uint8]]]:
         """Each step's whole ids, with the marks of the tokens that this step trains."""
         ids = self.ids[:0]
@@ -91,6 +100,17 @@ def _media_runs(steps: list[MarkedStep]) -> list[MediaRun]:
                 raise Gemma4Error(f"An {span.media.kind} of the record could not be opened. `validate` says why.")
             start += len(ids) // ID_BYTES
     return runs
+
+
+def steps_of_row(row: Row) -> Iterator[Row]:
+    """A flat row cut back into one row for each run of labelled tokens."""
+    ids, labels, runs = row
+    start = 0
+    for end in np.flatnonzero(np.diff((labels != MASKED).astype(np.int8), append=0) < 0) + 1:
+        own = labels[:end].copy()
+        own[:start] = MASKED
+        yield ids[:end], own, [run for run in runs if run.start < end]
+        start = end
 
 
 def tree_of_rows(rows: Iterable[Row]) -> Tree:

@@ -1,30 +1,29 @@
 """The steps to evaluate: each one's prompt as a server would build it, and what the data says comes next."""
 
-from collections import Counter
+__lazy_modules__ = ["gemma4_ft.recipe.run_data"]
+
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import chain
-from os import PathLike
-from pathlib import Path
 from typing import Any
 
 from gemma4_ft.conversation import Conversation, Json, Model
-from gemma4_ft.encode.masks import ID_BYTES, MarkedStep
-from gemma4_ft.encode.store import read_manifest
+from gemma4_ft.encode.masks import MarkedStep
+from gemma4_ft.encode.requests import Request, repeated_steps
+from gemma4_ft.encode.store import token_keys
+from gemma4_ft.encode.tree import build_tree
 from gemma4_ft.errors import Gemma4Error, UsageError
-from gemma4_ft.findings import Notes
+from gemma4_ft.evaluate.rows import Attempt, Row, attempts, held_out_attempts, numbered_records
 from gemma4_ft.format.control import THOUGHT_OPEN
 from gemma4_ft.format.render import Style, render_prompt, render_steps
 from gemma4_ft.model.served import Served, serving_style
-from gemma4_ft.pipeline.job import Job, Prepared
+from gemma4_ft.pipeline.job import Job
 from gemma4_ft.pipeline.media import has_media
-from gemma4_ft.pipeline.stream import Outcome, attempt
 from gemma4_ft.pipeline.summary import InvalidData, Summary
-from gemma4_ft.read import ReadOptions, Record, decode_record, read_records
-
-Numbered = tuple[int, Record]
-Attempt = tuple[Record, Outcome[Prepared]]
+from gemma4_ft.read import ReadOptions
+from gemma4_ft.recipe.run import TrainedSteps
+from gemma4_ft.recipe.run_data import steps_trained_by
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +38,14 @@ class Case:
     thought_opened: bool
     expected: Model
     expected_tokens: int
+    trained_lengths: frozenset[int] = frozenset()
+    """Those of its prompts, if training gave it two."""
+
+    def differs_from(self, prompt_tokens: int | None) -> bool | None:
+        """Whether a server that counts so many tokens gives the step a prompt that training did not."""
+        if prompt_tokens is None:
+            return None
+        return prompt_tokens not in {len(self.prompt), *self.trained_lengths}
 
 
 @dataclass
@@ -49,6 +56,9 @@ class Cases:
     trained: list[list[MarkedStep]] = field(default_factory=list)
     summary: Summary = field(default_factory=lambda: Summary(examples=20))
     with_media: int = 0
+    trained_on: int = 0
+    """Steps that are left out because the model was trained on them."""
+    training_unknown: bool = False
 
 
 def load_cases(
@@ -58,18 +68,34 @@ def load_cases(
     changes: dict[str, Json] | None = None,
     limit: int | None = None,
     skip_invalid: bool = False,
+    include_trained: bool = False,
 ) -> Cases:
     """Without `data`, the rows that the run held out. `changes` overrule the run's format options."""
     cases, changes = Cases(), changes or {}
     if data is not None:
-        job = Job(served.checkpoint, replace(served.options, **changes), reading)
-        _add(cases, job, _outcomes(job, _records(data)), limit)
+        options = replace(served.options, **changes)
+        found = attempts(Job(served.checkpoint, options, reading), numbered_records(data))
     elif reading and reading != ReadOptions():
         raise UsageError("--where and --map choose from DATA. Name the data, or leave them out.")
     else:
-        _add_held_out(cases, served, changes, limit)
+        found = held_out_attempts(served, changes)
+    trained = None
+    if served.run and not include_trained:
+        trained = _steps_trained(served)
+        cases.training_unknown = trained is None
+    rows = _unseen_rows(cases, found, trained, limit)
+    repeats = repeated_steps(Request(row.keys.steps, row.keys.last_step) for row, _ in rows)
+    for (row, seen), repeated in zip(rows, repeats, strict=True):
+        steps = list(zip(row.prepared.steps, seen, repeated, strict=True))
+        cases.trained_on += len({step.number for step, is_seen, is_repeat in steps if is_seen and not is_repeat})
+        _add(cases, row, {step.number for step, is_seen, is_repeat in steps if not (is_seen or is_repeat)})
     if cases.summary.errors and not skip_invalid:
         raise InvalidData("Nothing was evaluated. Mend the records, or pass --skip-invalid.", cases.summary)
+    if not cases.steps and cases.trained_on:
+        raise Gemma4Error(
+            f"The model was trained on all {cases.trained_on:,} steps, so its scores would flatter."
+            " Name other data, or pass --include-trained."
+        )
     if not cases.steps and cases.with_media:
         raise Gemma4Error("Every record has images or audio, and eval scores text only. Name data without media.")
     if not cases.steps:
@@ -77,88 +103,73 @@ def load_cases(
     return cases
 
 
-def _add_held_out(cases: Cases, served: Served, changes: dict[str, Json], limit: int | None) -> None:
-    recipe, parts = served.recipe, served.run.record["eval_data"]
-    if not parts:
-        raise UsageError(f"{served.run.folder} held no data out. Name the data: gemma4-ft eval RUN DATA")
-    sources = iter(recipe.eval_data if isinstance(recipe.eval_data, list) else recipe.data)
-    for part in parts:
-        source, wanted = next(each for each in sources if each.path == part["name"]), set(part["records"])
-        options, reading = served.run.options_of(part), ReadOptions(tuple(source.where), source.map)
-        records = [pair for pair in _records(served.run.locate(source.path)) if pair[0] in wanted]
-        job = Job(served.checkpoint, options, reading)
-        outcomes: Iterable[Attempt] = list(_outcomes(job, records))
-        if _has_changed(job, outcomes, part["trained_tokens"]):
-            raise Gemma4Error(
-                f"{source.path} has changed since training, so the held-out rows are no longer known."
-                " Restore it, or name the data: gemma4-ft eval RUN DATA"
-            )
-        if changes:
-            job = Job(served.checkpoint, replace(options, **changes), reading)
-            outcomes = _outcomes(job, records)
-        _add(cases, job, outcomes, limit)
+def _steps_trained(served: Served) -> TrainedSteps | None:
+    assert served.run is not None
+    return served.run.trained_steps or steps_trained_by(served.run, served.checkpoint)  # the latter is slow to import
 
 
-def _has_changed(job: Job, outcomes: Iterable[Attempt], trained_tokens: dict[str, int]) -> bool:
-    """All held-out rows count, under the options of training, whatever part of them is then evaluated."""
-    kept = [outcome.value for _, outcome in outcomes if outcome.value]
-    if job.options.overlong == "drop" and any(has_media(each.conversation) for each in kept):
-        return False  # which steps were dropped depends on the media, which is not opened here
-    return _trained_tokens([each.steps for each in kept]) != trained_tokens
-
-
-def _records(data: Any) -> Iterator[Numbered]:
-    if isinstance(data, str | PathLike) and read_manifest(Path(data)):
-        raise UsageError(f"{data} is converted data, which has no messages. Name raw data: gemma4-ft eval RUN DATA")
-    return enumerate(read_records(data))
-
-
-def _add(cases: Cases, job: Job, outcomes: Iterable[Attempt], limit: int | None) -> None:
-    for record, outcome in outcomes:
-        if len(cases.trained) == limit:
-            return
+def _unseen_rows(
+    cases: Cases, found: Iterable[Attempt], trained: TrainedSteps | None, limit: int | None
+) -> list[tuple[Row, list[bool]]]:
+    """The rows without media, until `limit` of them have a step to score, and which of their steps were trained."""
+    rows, scored = [], 0
+    for outcome in found:
+        if scored == limit:
+            break
         cases.summary.add(outcome)
-        if outcome.value and has_media(outcome.value.conversation):
+        if (row := outcome.value) is None:
+            continue
+        if has_media(row.prepared.conversation):
             cases.with_media += 1
-        elif outcome.value:
-            cases.steps += _steps(job, outcome.value, len(cases.trained), f"{record.file}:{record.line}")
-            cases.trained.append(outcome.value.steps)
+            continue
+        seen = _seen(row, trained)
+        rows.append((row, seen))
+        scored += not all(seen)
+    return rows
 
 
-def _outcomes(job: Job, records: Iterable[Numbered]) -> Iterator[Attempt]:
-    reader = Job(job.checkpoint, replace(job.options, max_length=None), job.reading, tokenize=False)  # opens no media
-
-    def prepare(number: int, record: Record, notes: Notes) -> Prepared | None:
-        prepared = reader.check(decode_record(record), notes)
-        if notes.rejected:
-            return None
-        job.render(prepared, notes)
-        return prepared
-
-    return ((record, attempt(prepare, number, record)) for number, record in records)
+def _seen(row: Row, trained: TrainedSteps | None) -> list[bool]:
+    steps = row.prepared.steps
+    if trained is None:
+        return [False] * len(steps)
+    seen = trained.has([step.key for step in row.keys.steps])
+    if trained.by_tokens:
+        seen |= trained.has([step.key for step in token_keys(build_tree(steps)).steps])
+    numbers = {step.number for step, is_seen in zip(steps, seen, strict=True) if is_seen}  # in either context
+    return [step.number in numbers for step in steps]
 
 
-def _steps(job: Job, prepared: Prepared, number: int, place: str) -> Iterator[Case]:
+def _add(cases: Cases, row: Row, scored: set[int]) -> None:
+    """`scored` numbers the model messages to evaluate. The others stay as context."""
+    if not scored:
+        return
+    cases.steps += _steps(row, scored, len(cases.trained))
+    cases.trained.append([step if step.number in scored else _as_context(step) for step in row.prepared.steps])
+
+
+def _as_context(step: MarkedStep) -> MarkedStep:
+    return replace(step, trained=[False] * len(step.trained), completion_spans=0)
+
+
+def _steps(row: Row, scored: set[int], conversation_number: int) -> Iterator[Case]:
     """A step without a thought gets no empty channel here, since no server knows that none is coming."""
-    assert job.tokenizer is not None
-    conversation, style, ids = prepared.conversation, serving_style(prepared.style), cache(job.tokenizer.ids)
-    for count, (expected, step) in enumerate(
-        zip(conversation.steps, render_steps(conversation, style), strict=True), 1
-    ):
-        if not expected.trained:
+    assert row.job.tokenizer is not None
+    conversation, style = row.prepared.conversation, serving_style(row.prepared.style)
+    ids, expected_steps = cache(row.job.tokenizer.ids), conversation.steps
+    for number, step in enumerate(render_steps(conversation, style)):
+        if number not in scored:
             continue
         before = Conversation(conversation.messages[: step.message], conversation.tools)
         spans = render_prompt(before, style)
-        prompt = list(chain.from_iterable(ids(span.text) for span in spans))
-        length = sum(len(ids(span.text)) for span in step.completion)
-        if len(prompt) + length <= job.max_length:
-            opened = spans[-1].text == THOUGHT_OPEN
-            yield Case(number, f"{place}, step {count}", before, style, prompt, opened, expected, length)
-
-
-def _trained_tokens(conversations: list[list[MarkedStep]]) -> Counter[str]:
-    counts: Counter[str] = Counter()
-    for step in chain.from_iterable(conversations):
-        for span, trained, ids in zip(step.spans, step.trained, step.ids, strict=True):
-            counts[span.author.name.lower()] += trained * len(ids) // ID_BYTES
-    return +counts
+        contexts = [each.size.prompt for each in row.prepared.steps if each.number == number]
+        yield Case(
+            conversation_number,
+            f"{row.place}, step {number + 1}",
+            before,
+            style,
+            prompt=list(chain.from_iterable(ids(span.text) for span in spans)),
+            thought_opened=spans[-1].text == THOUGHT_OPEN,
+            expected=expected_steps[number],
+            expected_tokens=sum(len(ids(span.text)) for span in step.completion),
+            trained_lengths=frozenset(contexts if len(contexts) > 1 else ()),
+        )

@@ -22,7 +22,7 @@ from gemma4_ft.format.control import spell
 from gemma4_ft.format.render import render_steps, text_of
 from gemma4_ft.generate.client import Server
 from gemma4_ft.generate.replies import Reply
-from gemma4_ft.model.served import Served
+from gemma4_ft.model.served import Served, open_model
 from gemma4_ft.read import ReadOptions
 from gemma4_ft.recipe.run import Run
 
@@ -41,12 +41,11 @@ class Column:
         self.verdicts = [judge(reply, case.expected) for case, reply in zip(self.cases, self.replies, strict=True)]
 
     def to_json(self, tokenizer: Tokenizer) -> dict[str, Json]:
-        numbers, pairs = [case.conversation for case in self.cases], list(zip(self.cases, self.replies, strict=True))
+        numbers = [case.conversation for case in self.cases]
+        pairs = list(zip(self.cases, self.replies, strict=True))
         outcomes = dict(zip(Verdict._fields, zip(*self.verdicts, strict=True), strict=True))
         outcomes["stray_channel"] = tuple(not good for good in outcomes.pop("no_stray_channel"))
-        outcomes["prompt_differs"] = tuple(
-            None if reply.prompt_tokens is None else reply.prompt_tokens != len(case.prompt) for case, reply in pairs
-        )
+        outcomes["prompt_differs"] = tuple(case.differs_from(reply.prompt_tokens) for case, reply in pairs)
         thoughts = [len(tokenizer.ids(reply.thought)) for case, reply in pairs if case.style.thinking]
         return {
             "loss": self.losses,
@@ -69,6 +68,7 @@ class Evaluation:
         return {
             "conversations": len(self.cases.trained),
             "steps": len(steps),
+            "trained_steps_left_out": self.cases.trained_on,
             "expected_thought_tokens": lengths(thoughts),
             "models": {name: column.to_json(tokenizer) for name, column in self.models.items()},
             "warnings": list(self._warnings()),
@@ -78,7 +78,8 @@ class Evaluation:
     def _worst(self) -> list[int]:
         *_, last = self.models.values()
         faults = [[outcome is False for outcome in verdict] for verdict in last.verdicts]
-        return sorted((n for n, each in enumerate(faults) if any(each)), key=faults.__getitem__, reverse=True)[:_WORST]
+        faulty = [number for number, each in enumerate(faults) if any(each)]
+        return sorted(faulty, key=faults.__getitem__, reverse=True)[:_WORST]  # a verdict has its gravest fault first
 
     def _example(self, number: int) -> dict[str, Json]:
         case = self.cases.steps[number]
@@ -91,10 +92,15 @@ class Evaluation:
             }
             for name, column in self.models.items()
         }
-        prompt = "…" * (len(case.prompt) > _SHOWN_PROMPT) + prompt
+        if len(case.prompt) > _SHOWN_PROMPT:
+            prompt = "…" + prompt
         return {"place": case.place, "prompt": prompt, "expected": text_of(step.completion), "replies": replies}
 
     def _warnings(self) -> Iterator[str]:
+        if count := self.cases.trained_on:
+            yield f"Steps that the model was trained on are left out: {count:,}."
+        if self.cases.training_unknown:
+            yield "The run's training data is gone or has changed, so steps that it was trained on may be scored."
         if count := self.cases.with_media:
             yield f"Records with images or audio are left out, as eval scores text only: {count:,}."
         if count := self.cases.summary.statuses["rejected"] + self.cases.summary.statuses["dropped"]:
@@ -104,7 +110,7 @@ class Evaluation:
             if failures := [reply.failure for reply in column.replies if reply.failure]:
                 yield f"Requests to {name} failed and count as wrong: {len(failures):,}. {failures[0]}"
             for case, reply in pairs:
-                if reply.prompt_tokens not in (None, len(case.prompt)):
+                if case.differs_from(reply.prompt_tokens):
                     yield (
                         f"{name} is not prompted as in training. At {case.place} the server counts"
                         f" {reply.prompt_tokens:,} tokens and we count {len(case.prompt):,}. See the model card."
@@ -116,7 +122,7 @@ class Evaluation:
 
 
 def evaluate_run(
-    run: Run | str | Path,
+    run: Served | Run | str | Path,
     data: Any = None,
     *,
     server: str | None = None,
@@ -130,25 +136,32 @@ def evaluate_run(
     max_new_tokens: int | None = None,
     batch_size: int | None = None,
     skip_invalid: bool = False,
+    include_trained: bool = False,
     progress: bool = False,
 ) -> Evaluation:
     """Generate every step of `data` greedily from its true history. Without `data`, use the rows the run held out.
 
     With `server`, its models are scored in place of the local ones. `format` overrules the run's format options, and
-    `limit` counts conversations.
+    `limit` counts conversations. Steps that the model was trained on are left out, unless `include_trained`.
     """
     if served_models and server is None:
         raise UsageError("--served-model names a model of a server. Add --server URL.")
-    served = Served(run, model)
+    served = open_model(run, model)
     client = None if server is None else Server(server, served.thinking)
-    names = list(served_models) or ([client.only_model()] if client else ["base", "tuned"][not base :])
-    cases = load_cases(served, data, reading, format, limit, skip_invalid)
+    if client:
+        names = list(served_models) or [client.only_model()]
+    elif served.adapter is None:
+        names = ["base"]
+    else:
+        names = ["base", "tuned"] if base else ["tuned"]
+    cases = load_cases(served, data, reading, format, limit, skip_invalid, include_trained)
     limits = [max_new_tokens or max(2 * case.expected_tokens, _LEAST_LIMIT) for case in cases.steps]
     with tqdm(total=len(names) * len(limits), unit="step", leave=False, disable=None if progress else True) as bar:
         if client:
             ask = partial(_ask, client, cases.steps, limits, batch_size or 4, bar.update)
             return Evaluation(served, cases, {name: Column(cases.steps, ask(name)) for name in names})
 
+        served.check_weights()
         results = run_models(
             served, cases, limits, base=base, quantize=quantize, batch_size=batch_size or 64, on_done=bar.update
         )

@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import asdict
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from gemma4_ft.conversation import Json
-from gemma4_ft.encode.checkpoint import TINY
+from gemma4_ft.encode.checkpoint import is_hub_name
 from gemma4_ft.export import commands
 from gemma4_ft.model.served import Served
+from gemma4_ft.recipe.run import Run
 
 _RECIPE_KEYS = ("batch_size", "precision", "quantize")
 # Any other text in a recipe may be a path, a name or a secret.
@@ -20,11 +20,8 @@ _PUBLIC_TEXT = ("precision", "quantize", "lr_scheduler_type", "optim", "target_m
 
 
 def model_card(served: Served, kind: str, name: str, projector: bool, **facts: Any) -> str:
-    base = served.checkpoint.name
-    hub_name = None if Path(base).is_dir() or base == TINY else base
-    recipe = served.recipe.model_dump(mode="json")
-    settings = _public({key: recipe[key] for key in _RECIPE_KEYS})
-    settings |= {section: _public(recipe[section]) for section in ("lora", "trainer")}
+    hub_name = served.checkpoint.name if is_hub_name(served.checkpoint.name) else None
+    run, base = served.run, hub_name or "BASE_MODEL"
     environment = Environment(
         loader=PackageLoader("gemma4_ft.export", "."), undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -35,12 +32,14 @@ def model_card(served: Served, kind: str, name: str, projector: bool, **facts: A
         version=version("gemma4-ft"),
         thinking=served.thinking,
         unified=projector and served.checkpoint.config["model_type"] == "gemma4_unified",
-        recipe=_yaml({"model": hub_name or "BASE_MODEL", **settings, "format": _format(asdict(served.options))}),
-        sources=list(_sources(served)),
-        losses=served.run.held_out_losses(),
+        recipe=run and _yaml({"model": base, **_settings(run), "format": _format(asdict(served.options))}),
+        sources=run and list(_sources(run, served)),
+        losses=run and run.held_out_losses(),
+        keeps_call_text=any(options.call_text == "keep" for options in served.formats),
+        has_adapter=served.adapter is not None,
         duties=list(commands.client_duties(served)),
         vllm=commands.vllm_command(served, name),
-        vllm_adapter=commands.vllm_adapter_command(served, name, hub_name or "BASE_MODEL"),
+        vllm_adapter=served.adapter and commands.vllm_adapter_command(served, name, base),
         adapter_obstacle=commands.adapter_obstacle(served),
         llama=commands.llama_command(served, name, projector),
         ollama_differences=list(commands.ollama_differences(served)),
@@ -48,9 +47,15 @@ def model_card(served: Served, kind: str, name: str, projector: bool, **facts: A
     )
 
 
-def _sources(served: Served) -> Iterator[dict[str, Json]]:
+def _settings(run: Run) -> dict[str, Json]:
+    recipe = run.recipe.model_dump(mode="json")
+    settings = _public({key: recipe[key] for key in _RECIPE_KEYS})
+    return settings | {section: _public(recipe[section]) for section in ("lora", "trainer")}
+
+
+def _sources(run: Run, served: Served) -> Iterator[dict[str, Json]]:
     common = asdict(served.options)
-    for source, options in zip(served.sources, map(asdict, served.formats), strict=True):
+    for source, options in zip(run.record["data"], map(asdict, run.formats), strict=True):
         own = _format({key: value for key, value in options.items() if value != common[key]})
         yield source | {"format": ", ".join(f"{key}: {value}" for key, value in own.items())}
 

@@ -18,9 +18,10 @@ def vllm_command(served: Served, name: str) -> str:
 
 def vllm_adapter_command(served: Served, name: str, base: str) -> str:
     config = _adapter_config(served)
+    revision = served.checkpoint.revision
     rank = max([config["r"], *config["rank_pattern"].values()])
     return _command(
-        f"vllm serve {shlex.quote(base)}",
+        f"vllm serve {shlex.quote(base)}" + (f" --revision {revision}" if revision else ""),
         f"--enable-lora --lora-modules {name}=RUN/adapter",
         f"--max-lora-rank {next((size for size in _VLLM_RANKS if size >= rank), rank)}",
         f"--chat-template {TEMPLATE_FILE}",
@@ -30,6 +31,8 @@ def vllm_adapter_command(served: Served, name: str, base: str) -> str:
 
 def adapter_obstacle(served: Served) -> str | None:
     """Why the adapter must not be served without merging."""
+    if served.adapter is None:
+        return None
     config = _adapter_config(served)
     if config.get("target_parameters"):
         return "vLLM can ignore adapters on experts without a word"
@@ -41,8 +44,9 @@ def adapter_obstacle(served: Served) -> str | None:
 
 
 def llama_command(served: Served, name: str, projector: bool) -> str:
+    mmproj = f" --mmproj {PROJECTOR_FILE}" if projector else ""
     return _command(
-        f"llama-server --model {MODEL_FILE}{f' --mmproj {PROJECTOR_FILE}' * projector} --alias {name}",
+        f"llama-server --model {MODEL_FILE}{mmproj} --alias {name}",
         f"--jinja --reasoning {'on' if served.thinking else 'off'}",
         f"--chat-template-kwargs {_json({'preserve_thinking': served.options.preserve_thinking})}",
     )
@@ -121,7 +125,8 @@ def _vllm_flags(served: Served) -> list[str]:
 
 
 def _adapter_config(served: Served) -> dict[str, Json]:
-    return json.loads((served.run.adapter / "adapter_config.json").read_bytes())
+    assert served.adapter is not None
+    return json.loads((served.adapter / "adapter_config.json").read_bytes())
 
 
 def _json(value: dict[str, bool]) -> str:

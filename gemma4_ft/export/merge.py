@@ -67,9 +67,22 @@ class _Update:
             yield self.scale * up[rows] @ down, magnitude[0][rows] if magnitude else None
 
 
-def merge_weights(checkpoint: Checkpoint, adapter_folder: Path, target: Path) -> Merged:
+def merge_weights(checkpoint: Checkpoint, adapter_folder: Path | None, target: Path) -> Merged:
     """Write the merged weight files into the folder `target`. Every check comes before the first byte."""
-    updates, files = _updates(checkpoint, adapter_folder), _weight_files(checkpoint)
+    files = _weight_files(checkpoint)
+    if adapter_folder is None:
+        for file in files:
+            shutil.copyfile(file, target / file.name)
+        merged = Merged(0, 0.0)
+    else:
+        merged = _merge(checkpoint, adapter_folder, files, target)
+    if (index := files[0].with_name(_INDEX)).exists():
+        shutil.copyfile(index, target / _INDEX)
+    return merged
+
+
+def _merge(checkpoint: Checkpoint, adapter_folder: Path, files: list[Path], target: Path) -> Merged:
+    updates = _updates(checkpoint, adapter_folder)
     headers = {file: _header(file) for file in files}
     stored = {name: entry for header, _ in headers.values() for name, entry in header.items()}
     for name, update in updates.items():
@@ -94,9 +107,8 @@ def merge_weights(checkpoint: Checkpoint, adapter_folder: Path, target: Path) ->
                         sums += _patch(copy, _DTYPES[header[name]["dtype"]], *block)
     if not sums.isfinite().all():
         raise Gemma4Error(f"The adapter in {adapter_folder} gives weights that are not finite. Train it again.")
-    if (index := files[0].with_name(_INDEX)).exists():
-        shutil.copyfile(index, target / _INDEX)
-    return Merged(len(updates), float((sums[0] / sums[1]).sqrt()) if sums[1] else 0.0)
+    error, change = sums.sqrt().tolist()
+    return Merged(len(updates), error / change if change else 0.0)
 
 
 def _patch(file: IO[bytes], dtype: torch.dtype, delta: Tensor, magnitude: Tensor | None) -> Tensor:

@@ -18,6 +18,8 @@ def adjust(conversation: Conversation, options: FormatOptions, tools: list[Tool]
             messages[0] = replace(first, text=f"{options.system.strip()}\n\n{first.text.strip()}".strip())
         else:
             messages.insert(0, System(options.system.strip()))
+    if options.thinking == "off" and messages and isinstance(first := messages[0], System) and first.thinking:
+        messages[0] = replace(first, thinking=False)
     first_trained = 0
     if options.last_turn_only:
         first_trained = max((index for index, message in enumerate(messages) if isinstance(message, User)), default=0)

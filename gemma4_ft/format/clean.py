@@ -5,12 +5,14 @@ from base64 import b64encode
 from gemma4_ft.conversation import Conversation, Json, Media, Model, Result, System, User
 
 
-def clean_record(conversation: Conversation) -> dict[str, Json]:
+def clean_record(conversation: Conversation, spell_thinking: bool = False) -> dict[str, Json]:
+    """With `spell_thinking`, a typed `<|think|>` is written back where no thought shows that thinking is on."""
     messages: list[dict[str, Json]] = []
     for index, message in enumerate(conversation.messages):
         written: list[dict[str, Json]]
         if isinstance(message, System):
-            written = [{"role": "system", "content": message.text}]
+            spelled = spell_thinking and message.thinking and not any(step.thought for step in conversation.steps)
+            written = [{"role": "system", "content": f"<|think|>\n{message.text}" if spelled else message.text}]
         elif isinstance(message, User):
             written = [{"role": "user", "content": _content(message.parts)}]
         else:

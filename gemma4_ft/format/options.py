@@ -1,6 +1,6 @@
 """The options that decide what the model sees and what it is trained on."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from enum import IntEnum
 from typing import Literal, get_args, get_origin
 
@@ -35,7 +35,7 @@ class FormatOptions:
     system: str | None = None
     tools: str | None = None
     results: Literal["keep", "objects", "strings"] = "keep"
-    call_text: Literal["keep", "drop"] = "keep"
+    call_text: Literal["auto", "both", "keep", "drop"] = "auto"
     control_text: Literal["error", "literal"] = "error"
     max_length: int | None = None
     overlong: Literal["error", "drop"] = "error"
@@ -60,6 +60,10 @@ class FormatOptions:
             raise UsageError(f"image_tokens cannot be {self.image_tokens}. Choose from: {str(IMAGE_BUDGETS)[1:-1]}.")
         if self.translate and not self.transcribe:
             raise UsageError("translate needs the spoken language too. Name it with transcribe, such as German.")
+
+    def settled(self, call_text: Literal["both", "keep"]) -> "FormatOptions":
+        """With this in place of `call_text: auto`. Only trees can hold the half weights of `both`."""
+        return replace(self, call_text=call_text) if self.call_text == "auto" else self
 
     def wants_empty_thought(self, template_has_it: bool) -> bool:
         """Whether a step opens with the empty channel when thinking is off."""

@@ -57,11 +57,19 @@ class Style:
 
     @classmethod
     def of(cls, conversation: Conversation, options: FormatOptions, template_has_empty_thought: bool) -> "Style":
-        thinking = options.thinking == "on" or (
-            options.thinking == "auto" and any(step.thought.strip() for step in conversation.steps)
-        )
+        thinking = options.thinking == "on" or (options.thinking == "auto" and _thinks(conversation))
         empty = options.wants_empty_thought(template_has_empty_thought) and not thinking
         return cls(thinking, options.preserve_thinking, empty, empty and options.empty_thought == "every-turn")
+
+
+def _thinks(conversation: Conversation) -> bool:
+    for message in conversation.messages:
+        if isinstance(message, Model):
+            if message.thought.strip():
+                return True
+        elif isinstance(message, System) and message.thinking:
+            return True
+    return False
 
 
 _NEWLINE = Span(Author.HEADER, "\n")
@@ -100,6 +108,11 @@ def render_whole(conversation: Conversation, style: Style) -> list[Span]:
     """The finished conversation as one text, in which earlier turns have lost their thoughts."""
     history = _History.whole(conversation, style)
     return history.spans + history.closing(len(conversation.messages) - 1)
+
+
+def reopening(prompt: list[Span]) -> Span | None:
+    """What llama.cpp adds to a prompt that ends outside any turn, as the template's does after text beside a call."""
+    return _MODEL_TURN if prompt[-1:] == [_NEWLINE] else None
 
 
 def text_of(spans: Iterable[Span]) -> str:

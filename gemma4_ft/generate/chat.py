@@ -1,4 +1,4 @@
-"""A conversation with a run's model. Its prompts come from the renderer that training used."""
+"""A conversation with a model. Its prompts come from the renderer that training used."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,7 +12,7 @@ from gemma4_ft.format.adjust import adjust
 from gemma4_ft.format.render import render_prompt
 from gemma4_ft.generate.decoding import Generator
 from gemma4_ft.generate.replies import Reply, read_reply
-from gemma4_ft.model.served import Served
+from gemma4_ft.model.served import Served, open_model
 from gemma4_ft.model.tuned import load_tuned
 from gemma4_ft.read import load_tools
 from gemma4_ft.recipe.run import Run
@@ -26,7 +26,7 @@ class Chat:
 
     def __init__(
         self,
-        run: Run | str | Path,
+        run: Served | Run | str | Path,
         *,
         thinking: bool | None = None,
         tools: str | Path | None = None,
@@ -36,7 +36,8 @@ class Chat:
         model: str | Path | None = None,
         quantize: bool | None = None,
     ) -> None:
-        self.served = Served(run, model, thinking)
+        self.served = open_model(run, model, thinking)
+        self.served.check_weights()
         self.options, self.thinking, self.max_new_tokens = self.served.options, self.served.thinking, max_new_tokens
         declared = tools or self.options.tools
         self._opening = [System(_text(system))] if system else []

@@ -1,7 +1,13 @@
-"""A finished run as a server sees it: its model, its format, and the template that gives its prompts."""
+"""A model as a server sees it: a base, perhaps an adapter, its format, and the template that gives its prompts.
+
+Evaluation, chat and export take this, and nothing else. `open_model` makes it from what a user names.
+"""
+
+__lazy_modules__ = ["gemma4_ft.model.fingerprint"]
 
 import json
-from dataclasses import replace
+import os
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from gemma4_ft.conversation import Conversation
@@ -10,6 +16,7 @@ from gemma4_ft.errors import Gemma4Error
 from gemma4_ft.format.options import FormatOptions
 from gemma4_ft.format.render import Style
 from gemma4_ft.format.template import current_template
+from gemma4_ft.model.fingerprint import Base
 from gemma4_ft.pipeline.job import THINKING
 from gemma4_ft.recipe.run import Run
 
@@ -36,28 +43,41 @@ _SYSTEM = """\
 _PROMPT_OPTIONS = ("empty_thought", "preserve_thinking", "system", "results", "call_text", "image_tokens")
 
 
+@dataclass(frozen=True)
 class Served:
-    """`model` stands in for the recipe's base model, and `thinking` for what the run's data says."""
+    """Only `checkpoint` is required: the defaults describe a plain model that nobody here has tuned."""
 
-    def __init__(self, run: Run | str | Path, model: str | Path | None = None, thinking: bool | None = None) -> None:
-        self.run = run if isinstance(run, Run) else Run(run)
-        self.recipe, self.sources = self.run.recipe, self.run.record["data"]
-        if not self.run.finished:
-            raise Gemma4Error(f"{self.run.folder} has no adapter yet. Run its `gemma4-ft train` command to finish it.")
-        self.formats = self.run.formats
-        self.checkpoint = Checkpoint(model or self.run.locate(self.recipe.model))
-        self.thinking = any(THINKING in source["counts"] for source in self.sources) if thinking is None else thinking
+    checkpoint: Checkpoint
+    adapter: Path | None = None
+    """A folder that PEFT loads."""
+    formats: list[FormatOptions] = field(default_factory=lambda: [FormatOptions()])
+    """Those that it was trained in, the one that it saw most first."""
+    thinking: bool = False
+    precision: str = "auto"
+    quantize: bool = False
+    """Whether it was trained beside 4-bit weights."""
+    run: Run | None = None
+    """Its training, if that is known. It supplies held-out data and the card's history, never the model."""
 
     @property
     def options(self) -> FormatOptions:
-        """Those of the source that the model saw most."""
-        seen = [source["weight"] * source["conversations"] for source in self.sources]
-        return self.formats[seen.index(max(seen))]
+        return self.formats[0]
+
+    @property
+    def recipe(self) -> "Served":
+        return self
+
+    def check_weights(self) -> None:
+        """Fetch the base's weights, and raise if the adapter says that it was trained on others."""
+        if self.adapter and (recorded := Base.of_adapter(self.adapter)):
+            recorded.require(Base.of_checkpoint(self.checkpoint), self.checkpoint.name, self.adapter)
 
     @property
     def differing_options(self) -> list[str]:
         """Options that change the prompt and on which the sources disagree."""
-        return [name for name in _PROMPT_OPTIONS if len({getattr(each, name) for each in self.formats}) > 1]
+        # To a client, `both` and `keep` are the same.
+        formats = [each if each.call_text == "drop" else replace(each, call_text="keep") for each in self.formats]
+        return [name for name in _PROMPT_OPTIONS if len({getattr(each, name) for each in formats}) > 1]
 
     def style(self, thinking: bool) -> Style:
         options = replace(self.options, thinking="on" if thinking else "off")
@@ -74,6 +94,34 @@ class Served:
         if system := (options.system or "").strip():
             opening.append(_SYSTEM.replace("TEXT", json.dumps(system, ensure_ascii=False)))
         return "".join([*opening, template])
+
+
+def open_model(
+    source: Served | Run | str | Path, base: str | Path | None = None, thinking: bool | None = None
+) -> Served:
+    """`base` stands in for the base model that the source names, and `thinking` for what its data says."""
+    if isinstance(source, str | os.PathLike):
+        source = Run(source)
+    served = _of_run(source) if isinstance(source, Run) else source
+    if base and str(base) != served.checkpoint.name:
+        served = replace(served, checkpoint=Checkpoint(base))
+    return served if thinking is None else replace(served, thinking=thinking)
+
+
+def _of_run(run: Run) -> Served:
+    record, recipe = run.record, run.recipe
+    if not run.finished:
+        raise Gemma4Error(f"{run.folder} has no adapter yet. Run its `gemma4-ft train` command to finish it.")
+    sources = sorted(record["data"], key=lambda source: -source["weight"] * source["conversations"])
+    return Served(
+        Checkpoint(run.locate(recipe.model), record.get("base", {}).get("revision")),
+        run.adapter,
+        formats=[run.options_of(source) for source in sources],
+        thinking=any(THINKING in source["counts"] for source in sources),
+        precision=recipe.precision,
+        quantize=bool(recipe.quantize),
+        run=run,
+    )
 
 
 def serving_style(style: Style) -> Style:

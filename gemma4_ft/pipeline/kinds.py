@@ -25,7 +25,8 @@ def _steps(number: int, prepared: Prepared, notes: Notes) -> Iterator[Json]:
 
 
 def _messages(number: int, prepared: Prepared, notes: Notes) -> Iterator[Json]:
-    messages = prepared.conversation.messages
+    conversation = _without_dropped_steps(prepared.unopened or prepared.conversation, prepared)
+    messages = conversation.messages
     for message, following in zip(messages, [*messages[1:], None], strict=True):
         if isinstance(message, Model) and has_structured_results(message):
             if any(result.media for result in message.results):
@@ -33,11 +34,11 @@ def _messages(number: int, prepared: Prepared, notes: Notes) -> Iterator[Json]:
             if message.text and not isinstance(following, Model):
                 problem = "Text beside a call would be read as the answer to its results. Try --results strings."
                 raise RecordStopped(UNREPRESENTABLE, problem)
-    yield clean_record(prepared.unopened or prepared.conversation)
+    yield clean_record(conversation, spell_thinking=True)
 
 
 def _text(number: int, prepared: Prepared, notes: Notes) -> Iterator[Json]:
-    conversation, style = prepared.conversation, prepared.style
+    conversation, style = _without_dropped_steps(prepared.conversation, prepared), prepared.style
     _refuse_weights(conversation)
     spans = render_whole(conversation, replace(style, every_turn=style.empty_thought))
     _refuse_spelled_controls(spans)
@@ -50,15 +51,32 @@ def _text(number: int, prepared: Prepared, notes: Notes) -> Iterator[Json]:
 
 
 def _gemma3(number: int, prepared: Prepared, notes: Notes) -> Iterator[Json]:
-    _refuse_weights(prepared.conversation)
-    text = render_gemma3(prepared.conversation)
+    conversation = _without_dropped_steps(prepared.conversation, prepared)
+    _refuse_weights(conversation)
+    text = render_gemma3(conversation)
     _refuse_spelling(text.removeprefix("<bos>"))
     yield {"text": text}
 
 
+def _without_dropped_steps(conversation: Conversation, prepared: Prepared) -> Conversation:
+    """After `--overlong drop`, it ends with its last kept step. One dropped before that is history, switched off."""
+    if len(prepared.steps) == sum(step.trained for step in conversation.steps):
+        return conversation
+    places = [index for index, message in enumerate(conversation.messages) if isinstance(message, Model)]
+    kept = [places[step.number] for step in prepared.steps]
+    messages = conversation.messages[: kept[-1]]
+    for index in set(places).difference(kept):
+        if index < kept[-1]:
+            messages[index] = replace(messages[index], trained=False)
+    last = replace(conversation.steps[prepared.steps[-1].number], results=[])
+    return Conversation([*messages, last], conversation.tools)
+
+
 def _refuse_weights(conversation: Conversation) -> None:
     if not all(step.trained for step in conversation.steps):
-        raise RecordStopped(UNREPRESENTABLE, "A model message is switched off, and plain text would train it.")
+        raise RecordStopped(
+            UNREPRESENTABLE, "A model message is switched off or over-long, and plain text would train it."
+        )
 
 
 def _refuse_spelled_controls(spans: Iterable[Span]) -> None:
@@ -78,7 +96,16 @@ LINE_KINDS: dict[str, Callable[[int, Prepared, Notes], Iterator[Json]]] = {
 }
 TABLE_KINDS = ("tokens", "tree")
 KINDS = (*TABLE_KINDS, *LINE_KINDS)
+OWN_COLUMNS = {
+    "tokens": ("record", "input_ids", "labels", "images", "audios"),
+    "steps": ("record", "prompt", "completion"),
+    "messages": ("messages", "tools"),
+    "text": ("text",),
+    "gemma3": ("text",),
+}
 
 
 def json_lines(values: Iterable[Json]) -> bytes:
-    return "".join([json.dumps(value, ensure_ascii=False) + "\n" for value in values]).encode()
+    return "".join([json.dumps(value, ensure_ascii=False, default=str) + "\n" for value in values]).encode(
+        errors="backslashreplace"
+    )

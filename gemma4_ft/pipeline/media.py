@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from pathlib import Path
+from typing import Any
 
 from gemma4_ft.conversation import Conversation, Media, MediaKind, Message, Model, User
 from gemma4_ft.encode.checkpoint import Checkpoint
@@ -38,6 +39,18 @@ def map_media(conversation: Conversation, change: Callable[[Media], Media]) -> C
     return Conversation(list(map(changed, conversation.messages)), conversation.tools)
 
 
+def media_of(conversation: Conversation) -> list[Media]:
+    """In the order in which `map_media` meets it."""
+    found: list[Media] = []
+
+    def collect(media: Media) -> Media:
+        found.append(media)
+        return media
+
+    map_media(conversation, collect)
+    return found
+
+
 def by_content(conversation: Conversation) -> Conversation:
     """For comparing conversations: a file's name says nothing about what it shows."""
     return map_media(conversation, lambda media: Media(media.kind, media.digest) if isinstance(media, Item) else media)
@@ -51,6 +64,10 @@ class Opener:
         self._roots = [Path(reading.media_root).resolve()] if reading.media_root else []
         self._measure_file = lru_cache(_REMEMBERED_FILES)(self._measure)
         self._fetch = lru_cache(_REMEMBERED_URLS)(media_files.fetch)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker process starts with empty caches."""
+        return Opener, (self.checkpoint, self.reading, self.image_tokens)
 
     def open(self, conversation: Conversation, notes: Notes) -> Conversation:
         """A copy in which each sound piece of media is an `Item`. Each other piece gets an error in `notes`."""

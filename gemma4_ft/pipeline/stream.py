@@ -1,25 +1,29 @@
 """Run work over a stream of records in input order, on every core once the input proves large."""
 
-__lazy_modules__ = ["tqdm"]
+__lazy_modules__ = ["loky", "tqdm"]
 
 import multiprocessing
 import os
+import pickle
 import signal
 import sys
+import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future
 from typing import Any, Literal
 
+import loky
 from msgspec import Struct
 from tqdm import tqdm
 
+from gemma4_ft.errors import Gemma4Error
 from gemma4_ft.findings import Notes, RecordStopped
 from gemma4_ft.read import FILTERED, Record, read_records, source_size
 
 type Work[T] = Callable[[int, Record, Notes], T | None]
-"""Takes a record's number (from 0, in input order), the record, and the notes to add to."""
+"""Takes a record's number (from 0, in input order), the record, and the notes to add to. It must pickle."""
 
 _CHUNK_BYTES, _CHUNK_RECORDS = 1 << 20, 1000
 _CHUNK_DECODED = 128  # their size is not known, and they may hold pictures
@@ -33,8 +37,10 @@ class Outcome[T](Struct):
     rejected_record: Record | None = None
 
 
-def process[T](sources: Any, work: Work[T], workers: int | None = None, progress: bool = False) -> Iterator[Outcome[T]]:
-    outcomes = _outcomes(_chunks(read_records(sources)), work, workers or _cores())
+def process[T](
+    sources: Any, work: Work[T], workers: int | None = None, progress: bool = False
+) -> Generator[Outcome[T]]:
+    outcomes = _outcomes(_chunks(read_records(sources)), work, workers)
     if not progress:
         for _, chunk in outcomes:
             yield from chunk
@@ -81,28 +87,47 @@ def _chunks(records: Iterable[Record]) -> Iterator[_Chunk]:
         yield size, first, chunk
 
 
-def _outcomes[T](chunks: Iterator[_Chunk], work: Work[T], workers: int) -> Iterator[tuple[int, list[Outcome[T]]]]:
+type _Done[T] = tuple[int, list[Outcome[T]]]  # a chunk's size in bytes, and its outcomes
+
+
+def _outcomes[T](chunks: Iterator[_Chunk], work: Work[T], workers: int | None) -> Iterator[_Done[T]]:
     deadline = None
     for chunk in chunks:
         yield _run(chunk, work)
         deadline = deadline or time.monotonic() + _SECONDS_ALONE
-        if workers > 1 and time.monotonic() > deadline:
-            break
-    else:
-        return
-    # Forked workers inherit the loaded tokenizer and its cache, and the caller's script needs no main guard.
-    context = multiprocessing.get_context("fork")
-    with ProcessPoolExecutor(workers, context, initializer=_start_worker, initargs=(work,)) as pool:
-        pending: deque[Future[tuple[int, list[Outcome[T]]]]] = deque()
+        if time.monotonic() > deadline and (workers := workers or _cores()) > 1:
+            yield from _with_workers(chunks, work, workers - 1)
+
+
+def _with_workers[T](chunks: Iterator[_Chunk], work: Work[T], others: int) -> Iterator[_Done[T]]:
+    """This process works too: alone while the `others` start, and then whenever they all have enough to do."""
+    # loky starts new interpreters, which is safe beside threads, and does not run the caller's script again.
+    pool = loky.ProcessPoolExecutor(others, initializer=_start_worker, initargs=(os.getpid(), pickle.dumps(work)))
+    try:
+        started = pool.submit(os.getpid)  # any task shows that a worker is up
+        pending: deque[Future[_Done[T]]] = deque()
         for chunk in chunks:
-            pending.append(pool.submit(_run_in_worker, chunk))
-            if len(pending) > 2 * workers:
+            unfinished = sum(not future.done() for future in pending)
+            if _is_ready(started) and unfinished <= 2 * others:
+                pending.append(pool.submit(_run_in_worker, chunk))
+            else:
+                pending.append(Future())
+                pending[-1].set_result(_run(chunk, work))
+            while pending and (pending[0].done() or len(pending) > 4 * (others + 1)):
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+    except loky.BrokenProcessPool as error:
+        raise Gemma4Error("A worker process died, perhaps for lack of memory. Try again with --workers 1.") from error
+    finally:
+        pool.shutdown(kill_workers=True)
 
 
-def _run[T](chunk: _Chunk, work: Work[T]) -> tuple[int, list[Outcome[T]]]:
+def _is_ready(started: Future[int]) -> bool:
+    return started.done()
+
+
+def _run[T](chunk: _Chunk, work: Work[T]) -> _Done[T]:
     size, first, records = chunk
     return size, [attempt(work, number, record) for number, record in enumerate(records, first)]
 
@@ -110,18 +135,26 @@ def _run[T](chunk: _Chunk, work: Work[T]) -> tuple[int, list[Outcome[T]]]:
 _worker_work: Work[Any]
 
 
-def _start_worker(work: Work[Any]) -> None:
+def _start_worker(parent: int, pickled_work: bytes) -> None:
     global _worker_work
-    _worker_work = work
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
+    _worker_work = pickle.loads(pickled_work)  # last, since it loads the tokenizer, which takes a second or two
 
 
-def _run_in_worker(chunk: _Chunk) -> tuple[int, list[Outcome[Any]]]:
+def _exit_with(parent: int) -> None:
+    """A parent that is killed cannot stop its workers, so each watches for that."""
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os._exit(1)
+
+
+def _run_in_worker(chunk: _Chunk) -> _Done[Any]:
     return _run(chunk, _worker_work)
 
 
 def _cores() -> int:
-    """Forking is safe only on Linux, so other systems use one process."""
-    if sys.platform != "linux" or multiprocessing.current_process().daemon:
+    """A daemon may have no children, and on Windows a worker cannot tell that its parent is gone."""
+    if sys.platform == "win32" or multiprocessing.current_process().daemon:
         return 1
-    return min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
+    return min(loky.cpu_count(), _MOST_WORKERS)

@@ -1,14 +1,14 @@
 """Training data as tables of trees, whether it comes raw or converted."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from datasets import Dataset, concatenate_datasets
 
 from gemma4_ft.conversation import Json
@@ -16,32 +16,13 @@ from gemma4_ft.encode import store
 from gemma4_ft.encode.checkpoint import Checkpoint
 from gemma4_ft.errors import Gemma4Error, UsageError
 from gemma4_ft.files import atomic
-from gemma4_ft.format.options import Author, FormatOptions
+from gemma4_ft.format.options import FormatOptions
 from gemma4_ft.pipeline.convert import convert_data
 from gemma4_ft.pipeline.summary import Summary
 from gemma4_ft.recipe import stored_media
 from gemma4_ft.recipe.cache import cached_trees
 from gemma4_ft.recipe.source import Source
-
-
-@dataclass(frozen=True)
-class Trees:
-    """One source's conversations. `fingerprint` changes whenever a token, a mark or the content of its media does."""
-
-    name: str
-    table: Dataset
-    weight: float
-    manifest: dict[str, Json]
-    fingerprint: str
-
-    def column(self, name: str) -> np.ndarray:
-        return _column(self.table, name)
-
-    def trained_tokens(self) -> Counter[str]:
-        totals = np.zeros(len(Author), np.int64)
-        for counts in self.column("tree_counts"):
-            totals[: len(counts)] += counts
-        return Counter({author.name.lower(): int(totals[author]) for author in Author if author and totals[author]})
+from gemma4_ft.recipe.trees import Trees, column_of, dataset_of
 
 
 def load_trees(
@@ -55,6 +36,7 @@ def load_trees(
     """Open converted data, or convert raw data into the cache. Processes that work together share a `launch` id."""
     if not (source.path and (manifest := store.read_manifest(source.path))):
         settings: dict[str, Any] = {"skip_invalid": skip_invalid, "group_by": group_by}
+        source = replace(source, options=source.options.settled("both"))
 
         def convert(folder: Path) -> None:
             arguments = source.data, folder, checkpoint, "tree", source.options, source.reading
@@ -75,10 +57,23 @@ def load_trees(
 
 
 def _open(folder: Path, source: Source) -> Trees:
-    table = Dataset.from_file(str(folder / store.TREE_FILE))
+    try:
+        table = Dataset.from_file(str(folder / store.TREE_FILE))
+    except (OSError, pa.ArrowException) as error:
+        raise Gemma4Error(f"{folder} is damaged ({error}). Convert the data again.") from error
     name = str(source.data) if source.path else "<dataset>"
     fingerprint = stored_media.content_fingerprint(table)
-    return Trees(name, table, source.weight, store.read_manifest(folder) or {}, fingerprint)
+    trees = Trees(name, table, source.weight, store.read_manifest(folder) or {}, fingerprint)
+    return trees if "tree_keys" in table.column_names else _upgraded(trees)
+
+
+def _upgraded(trees: Trees) -> Trees:
+    """A `tree` of format 1, with the columns that came later added in memory."""
+    whole, added = trees.table.data.table, list(store.TREE_SCHEMA)[len(store.FIRST_TREE_SCHEMA) :]
+    cells = [store.tree_rows(0, tree).cells[0][-len(added) :] for tree in trees.trees()]
+    for field, column in zip(added, store.batch_of(cells, pa.schema(added)).columns, strict=True):
+        whole = whole.append_column(field, column)
+    return replace(trees, table=dataset_of(whole))
 
 
 def join(parts: Sequence[Trees]) -> tuple[Dataset, np.ndarray]:
@@ -88,12 +83,7 @@ def join(parts: Sequence[Trees]) -> tuple[Dataset, np.ndarray]:
 
 
 def longest_step(tables: Iterable[Dataset]) -> int:
-    return max(int(_column(table, "tree_longest").max()) for table in tables)
-
-
-def _column(table: Dataset, name: str) -> np.ndarray:
-    """Through Arrow, since the numpy format of datasets 4.7 fails beside torchvision 0.26."""
-    return table.with_format("arrow").select_columns(name)[:][name].to_numpy()
+    return max(int(column_of(table, "tree_longest").to_numpy().max(initial=0)) for table in tables)
 
 
 def _check_converted(source: Source, manifest: dict[str, Json], checkpoint: Checkpoint, group_by: str | None) -> None:
@@ -104,17 +94,18 @@ def _check_converted(source: Source, manifest: dict[str, Json], checkpoint: Chec
             f"{source.data} was converted for {manifest['model']}, whose tokenizer or format differs from that of"
             f" {checkpoint.name}. Convert it again, or train on the raw data."
         )
-    default = asdict(FormatOptions())
+    defaults = FormatOptions(), FormatOptions().settled("both")
     for name, value in asdict(source.options).items():
-        if value not in (default[name], getattr(made_with, name)):
+        if value not in [getattr(options, name) for options in (*defaults, made_with)]:
             raise UsageError(f"{source.data} was converted with another value of {name}. Train on the raw data.")
-    if source.reading.where or source.reading.map or group_by not in (None, manifest["group_by"]):
-        raise UsageError(f"{source.data} has lost the columns for where, map and eval_group. Train on the raw data.")
+    reading = source.reading
+    if reading.where or reading.map or reading.ignore or group_by not in (None, manifest["group_by"]):
+        raise UsageError(f"{source.data} has lost the columns for where, map, ignore and eval_group. Use the raw data.")
 
 
 def _write_trees(tokens: Path, manifest: dict[str, Json], folder: Path) -> None:
     with atomic(folder) as new:
         with closing(store.TableWriter(new, "tree")) as writer:
-            for record, tree in store.trees_of_tokens(tokens):
-                writer.write(store.tree_rows(record, tree))
+            for record, tree, keys in store.trees_of_tokens(tokens):
+                writer.write(store.tree_rows(record, tree, keys))
         store.write_manifest(new, {**manifest, "kind": "tree"})

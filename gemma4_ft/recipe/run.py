@@ -1,18 +1,29 @@
 """A run folder: what was trained, and whether a command may continue it."""
 
 import json
-from dataclasses import replace
+import shutil
+from dataclasses import dataclass, replace
 from glob import glob
 from pathlib import Path
+from zipfile import BadZipFile
+
+import numpy as np
 
 from gemma4_ft.conversation import Json
 from gemma4_ft.errors import Gemma4Error, UsageError
-from gemma4_ft.files import read_json, write_text
+from gemma4_ft.files import atomic, free_name, named, read_json, write_text
 from gemma4_ft.format.options import FormatOptions
-from gemma4_ft.recipe.checkpoints import checkpoints_in, discard
-from gemma4_ft.recipe.schema import Recipe, make_recipe
+from gemma4_ft.read import ReadOptions
+from gemma4_ft.recipe.checkpoints import STAGING, checkpoints_in, discard
+from gemma4_ft.recipe.schema import DataSource, Recipe, make_recipe
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 2 holds data out by its openings, counts the steps of a log once, and records what was trained on."""
+
+_REPLACEMENT = "overwriting"
+_RECORD, _RECIPE, _TRAINED = "run.json", "recipe.yaml", "trained-steps.npz"
+_OUR_FILES = named(_RECORD, _RECIPE, _TRAINED, "metrics.jsonl", "report.html")
+_OUR_ADAPTER_FILES = named("adapter_config.json", "adapter_model.safetensors", "base_model.json", "README.md")
 # These change how a run is computed or shown, not its result, so a run continues across a change to them.
 _FREE = (
     "output",
@@ -26,6 +37,8 @@ _FREE = (
     "media_root",
     "fetch_media",
     "format.tools",
+    "trainer.push_to_hub",
+    "trainer.hub_",
     "trainer.save_",
     "trainer.logging_",
     "trainer.report_to",
@@ -33,17 +46,51 @@ _FREE = (
 )
 
 
+@dataclass(frozen=True)
+class TrainedSteps:
+    """The sorted keys of the steps that a model was trained on. `by_tokens`: some are of `store.token_keys`."""
+
+    keys: np.ndarray
+    by_tokens: bool = False
+
+    def has(self, keys: np.ndarray | list[int]) -> np.ndarray:
+        wanted = np.asarray(keys, np.uint64)
+        return self.keys.searchsorted(wanted, "right") > self.keys.searchsorted(wanted, "left")
+
+    def joined(self, other: "TrainedSteps") -> "TrainedSteps":
+        return TrainedSteps(np.union1d(self.keys, other.keys), self.by_tokens or other.by_tokens)
+
+
 class Run:
-    """`run.json` holds the recipe, the fingerprint and format options of each source, and the held-out rows."""
+    """`run.json` holds the recipe, the base model's and each source's fingerprint, and the held-out rows."""
 
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder)
         self.adapter, self.metrics = self.folder / "adapter", self.folder / "metrics.jsonl"
-        self._record = self.folder / "run.json"
+        self._record = self.folder / _RECORD
+
+    @classmethod
+    def around(cls, path: str | Path) -> "Run | None":
+        """The run that is this folder, or that holds it as its adapter or a checkpoint."""
+        folders = Path(path), Path(path).resolve().parent
+        return next((cls(folder) for folder in folders if (folder / _RECORD).is_file()), None)
 
     @property
     def finished(self) -> bool:
         return self.adapter.is_dir()
+
+    @property
+    def has_work(self) -> bool:
+        return self._record.exists() and (self.finished or bool(self.checkpoints()))
+
+    @property
+    def trained_steps(self) -> TrainedSteps | None:
+        """None if the run has not stored them."""
+        try:
+            with np.load(self.folder / _TRAINED) as stored:
+                return TrainedSteps(stored["keys"], bool(stored["by_tokens"]))
+        except (FileNotFoundError, BadZipFile, EOFError, ValueError):
+            return None
 
     @property
     def record(self) -> dict[str, Json]:
@@ -67,11 +114,18 @@ class Run:
         options = FormatOptions(**source["format"])
         return replace(options, tools=options.tools and self.locate(options.tools))
 
+    def reading_of(self, source: DataSource) -> ReadOptions:
+        recipe = self.recipe
+        root = recipe.media_root and self.locate(recipe.media_root)
+        recipe.media_root = root if root and Path(root).is_dir() else None
+        return recipe.reading_of(source)
+
     def locate(self, name: str) -> str:
         """A relative path of the recipe that leads nowhere from here starts from where the run was trained."""
         folder = Path(self.record.get("working_folder", "."))
-        here, there = ((root / name).exists() or glob(name, root_dir=root) for root in (Path(), folder))  # noqa: PTH207
-        return str(folder / name) if there and not here else name
+        if _leads_somewhere(name, folder) and not _leads_somewhere(name, Path()):
+            return str(folder / name)
+        return name
 
     def checkpoints(self) -> list[Path]:
         """Oldest first."""
@@ -86,43 +140,96 @@ class Run:
         if self.folder.is_file() or (not self._record.exists() and any(self.folder.glob("[!.]*"))):
             raise UsageError(f"{self.folder} exists and is not a run. Set output to a new or empty folder.")
 
-    def begin(self, recipe: Recipe, facts: dict[str, Json], overwrite: bool = False) -> None:
+    def place_for(self, recipe: Recipe, facts: dict[str, Json], overwrite: bool) -> "Run":
+        """Where this job trains. One that overwrites a run trains beside it, until `finish_overwriting`."""
+        if not (overwrite and self.has_work):
+            return self
+        replacement = Run(self.folder / _REPLACEMENT)
+        if not (self.finished or replacement.has_work or self._changes(recipe, facts)):
+            return self  # the same command, after an interruption
+        replacement.check_folder(None)
+        if replacement.has_work and replacement._changes(recipe, facts):
+            discard([replacement.folder], self.folder)
+        return replacement
+
+    def begin(self, recipe: Recipe, facts: dict[str, Json], trained: TrainedSteps | None = None) -> None:
         """Record a new run, or make sure that the one in the folder is the same job."""
-        recipe = recipe.model_copy(update={"trainer": {k: v for k, v in recipe.trainer.items() if k != "hub_token"}})
-        record = {"format_version": FORMAT_VERSION, "recipe": recipe.model_dump(mode="json"), **facts}
-        record["working_folder"] = str(Path.cwd())
-        if self._record.exists() and (self.finished or self.checkpoints()):
-            if overwrite:
-                discard([*self.checkpoints(), *([self.adapter] if self.finished else [])], self.folder)
-            elif changes := _changes({**self.record, "recipe": self.recipe.model_dump(mode="json")}, record):
-                raise Gemma4Error(
-                    f"{self.folder} holds a run that differs in {', '.join(changes)}."
-                    " Set another output, or pass --overwrite to delete that run."
-                )
-        write_text(self._record, json.dumps(record, ensure_ascii=False) + "\n")
-        write_text(self.folder / "recipe.yaml", f"# gemma4-ft recipe, format {FORMAT_VERSION}\n{recipe.to_yaml()}")
+        if self.has_work and (changes := self._changes(recipe, facts)):
+            raise Gemma4Error(
+                f"{self.folder} holds a run that differs in {', '.join(changes)}."
+                " Set another output, or pass --overwrite to replace that run."
+            )
+        recipe = _without_secrets(recipe)
+        record = (self.record if self.has_work else {}) | {"format_version": FORMAT_VERSION} | facts
+        record |= {"recipe": recipe.model_dump(mode="json"), "working_folder": str(Path.cwd())}
+        self._write(record)
+        header = f"# gemma4-ft recipe, format {record['format_version']}"
+        write_text(self.folder / _RECIPE, f"{header}\n{recipe.to_yaml()}")
+        if trained:
+            with atomic(self.folder / _TRAINED) as path, path.open("wb") as file:
+                np.savez(file, keys=trained.keys, by_tokens=trained.by_tokens)
+
+    def finish_overwriting(self) -> bool:
+        """Put a finished replacement in this run's place. If that is cut short, the next call completes it."""
+        new = Run(self.folder / _REPLACEMENT)
+        if not new.finished:
+            return False
+        if self.finished:
+            for path in self.adapter.iterdir():
+                if not _OUR_ADAPTER_FILES(path):
+                    path.rename(free_name(new.adapter / path.name))
+            discard([self.adapter], self.folder)
+        if new._record.exists():
+            discard(self.checkpoints(), self.folder)
+            new._record.replace(self._record)
+        shutil.rmtree(new.folder / STAGING, ignore_errors=True)
+        for path in set(new.folder.iterdir()) - {new.adapter}:
+            target = self.folder / path.name
+            path.replace(target if _OUR_FILES(target) else free_name(target))
+        new.adapter.rename(self.adapter)  # last, since it makes the run a finished one
+        new.folder.rmdir()
+        return True
+
+    def keep(self, optimizer_step: int) -> None:
+        """Record that the adapter is that of an earlier checkpoint, the best one."""
+        self._write(self.record | {"kept_step": optimizer_step})
 
     def held_out_losses(self) -> list[float]:
-        return [entry["eval_loss"] for entry in self.history() if "eval_loss" in entry]
+        """The first is from before training, and the last is that of the adapter."""
+        kept = self.record.get("kept_step")
+        entries = [entry for entry in self.history() if kept is None or entry["step"] <= kept]
+        return [entry["eval_loss"] for entry in entries if "eval_loss" in entry]
 
     def history(self) -> list[dict[str, float]]:
         return [json.loads(line) for line in self.metrics.read_text("utf-8").splitlines()]
 
+    def _write(self, record: dict[str, Json]) -> None:
+        write_text(self._record, json.dumps(record, ensure_ascii=False) + "\n")
 
-def _changes(old: dict[str, Json], new: dict[str, Json]) -> list[str]:
-    """Data is compared by what it holds, not by where it lies."""
+    def _changes(self, recipe: Recipe, facts: dict[str, Json]) -> list[str]:
+        before = _settings(self.recipe, self.record)
+        after = _settings(recipe, {"format_version": FORMAT_VERSION} | facts)
+        return [key for key in before | after if before.get(key) != after.get(key)]
 
-    def settings(record: dict[str, Json]) -> dict[str, Json]:
-        flat: dict[str, Json] = {}
-        for key, value in record["recipe"].items():
-            flat |= {f"{key}.{name}": part for name, part in value.items()} if isinstance(value, dict) else {key: value}
-        content = {
-            f"the {name}": [
-                (source["fingerprint"], source["weight"], source["conversations"]) for source in record[key]
-            ]
-            for key, name in (("data", "training data"), ("eval_data", "held-out data"))
-        }
-        return {key: value for key, value in flat.items() if not key.startswith(_FREE)} | content
 
-    before, after = settings(old), settings(new)
-    return [key for key in before | after if before.get(key) != after.get(key)]
+def _settings(recipe: Recipe, facts: dict[str, Json]) -> dict[str, Json]:
+    """All that decides a run's result, by name. Data is compared by what it holds, not by where it lies."""
+    settings: dict[str, Json] = {}
+    for key, value in recipe.model_dump(mode="json").items():
+        if isinstance(value, dict):
+            settings |= {f"{key}.{name}": part for name, part in value.items()}
+        else:
+            settings[key] = value
+    settings = {key: value for key, value in settings.items() if not key.startswith(_FREE)}
+    for key, name in (("data", "the training data"), ("eval_data", "the held-out data")):
+        settings[name] = [(source["fingerprint"], source["weight"], source["conversations"]) for source in facts[key]]
+    return settings | {"the format version": facts["format_version"]}
+
+
+def _without_secrets(recipe: Recipe) -> Recipe:
+    trainer = {key: value for key, value in recipe.trainer.items() if key != "hub_token"}
+    return recipe.model_copy(update={"trainer": trainer})
+
+
+def _leads_somewhere(name: str, folder: Path) -> bool:
+    return (folder / name).exists() or bool(glob(name, root_dir=folder))  # noqa: PTH207

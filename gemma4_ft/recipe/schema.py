@@ -10,6 +10,7 @@ import yaml
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
 from gemma4_ft.conversation import MediaKind
+from gemma4_ft.encode.keys import DEFAULT_SEED
 from gemma4_ft.errors import UsageError, nearest
 from gemma4_ft.format.options import FormatOptions
 from gemma4_ft.read import ReadOptions
@@ -36,7 +37,9 @@ class DataSource(_Section):
     where: Annotated[list[str], _one_or_more(str)] = []
     """Conditions that a row must meet, such as reward>=1."""
     map: dict[str, str] = {}
-    """The column that holds each part of a conversation."""
+    """The column or template that gives each part of a conversation, and names for roles."""
+    ignore: Annotated[list[str], _one_or_more(str)] = []
+    """Keys that are not part of the conversation."""
 
 
 _WrittenData = str | DataSource | list[str | DataSource] | float | None
@@ -104,11 +107,18 @@ class Recipe(_Section):
     def sources(self) -> list[DataSource]:
         return self.data + (self.eval_data if isinstance(self.eval_data, list) else [])
 
+    @property
+    def split_seed(self) -> int:
+        seed = self.trainer.get("data_seed")
+        return self.trainer.get("seed", DEFAULT_SEED) if seed is None else seed
+
     def options_of(self, source: DataSource) -> FormatOptions:
         return FormatOptions(**vars(self.format) | source.format)
 
     def reading_of(self, source: DataSource) -> ReadOptions:
-        return ReadOptions(tuple(source.where), source.map, self.media_root, self.fetch_media)
+        return ReadOptions(
+            tuple(source.where), source.map, self.media_root, self.fetch_media, ignore=tuple(source.ignore)
+        )
 
     def to_yaml(self) -> str:
         return yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False, allow_unicode=True)

@@ -1,50 +1,36 @@
-"""Hold conversations out without a leak."""
+"""Split sources into what is trained and what is held out."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
-from gemma4_ft.errors import Gemma4Error
-from gemma4_ft.recipe.data import Trees
+from gemma4_ft.conversation import Json
+from gemma4_ft.encode.sides import group_hash, held_out_rows
+from gemma4_ft.recipe.trees import Trees
+
+Sides = tuple[list[Trees], list[Trees]]
 
 
-def split(parts: Sequence[Trees], share: float, seed: int) -> tuple[list[Trees], list[Trees]]:
-    """Hold out about `share` of the conversations. Duplicates, and rows of one group, stay on one side."""
-    hashes = np.concatenate([part.column("tree_hash") for part in parts])
-    groups = np.concatenate([part.column("tree_group") for part in parts])
-    component = _components(hashes, groups)
-    sizes = np.bincount(component)
-    held, room = np.zeros(len(sizes), bool), max(round(share * len(component)), 1)
-    for number in np.random.default_rng(seed).permutation(len(sizes)):
-        if sizes[number] <= room:
-            held[number], room = True, room - int(sizes[number])
-    if not held.any():
-        held[sizes.argmin()] = True
-    if held.all():
-        raise Gemma4Error("The data is too small or too uniform to hold any out. Set eval_data=null, or name a file.")
-    masks = np.split(held[component], np.cumsum([len(part.table) for part in parts])[:-1])
-
-    def side(wanted: bool) -> list[Trees]:
-        chosen = [(part, np.flatnonzero(mask == wanted)) for part, mask in zip(parts, masks, strict=True)]
-        return [replace(part, table=part.table.select(rows, keep_in_memory=True)) for part, rows in chosen if len(rows)]
-
-    return side(False), side(True)
+def split(parts: Sequence[Trees], share: float, seed: int) -> Sides:
+    """Hold out about `share` of the conversations, by the rule of `encode.sides`."""
+    openings, counts = zip(*(part.lists("tree_openings") for part in parts), strict=True)
+    groups = np.array([group_hash(group) for part in parts for group in part.column("tree_group")], np.uint64)
+    held = held_out_rows(np.concatenate(openings), np.concatenate(counts), groups, share, seed)
+    ends = np.cumsum([len(part.table) for part in parts])
+    return _sides(parts, np.split(held, ends[:-1]))
 
 
-def _components(hashes: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """Numbers from 0, equal for rows that a chain of equal hashes or groups connects."""
-    twins = np.unique(hashes, return_inverse=True)[1]
-    leader = list(range(twins.max() + 1))
+def split_as_recorded(parts: Sequence[Trees], recorded: list[dict[str, Json]]) -> Sides:
+    """By the `eval_data` of a run's record. The row numbers hold only for a source that has the same fingerprint."""
+    rows = {entry["fingerprint"]: entry["records"] for entry in recorded}
+    return _sides(parts, [np.isin(part.column("record"), rows.get(part.fingerprint, [])) for part in parts])
 
-    def find(number: int) -> int:
-        while leader[number] != number:
-            leader[number] = leader[leader[number]]
-            number = leader[number]
-        return number
 
-    first_of: dict[str, int] = {}
-    for twin, group in zip(twins.tolist(), groups, strict=True):
-        if isinstance(group, str):
-            leader[find(twin)] = find(first_of.setdefault(group, twin))
-    return np.unique([find(twin) for twin in twins.tolist()], return_inverse=True)[1]
+def _sides(parts: Sequence[Trees], masks: list[np.ndarray]) -> Sides:
+    train, held_out = [], []
+    for part, held in zip(parts, masks, strict=True):
+        if not held.all():
+            train.append(part.select(np.flatnonzero(~held)))
+        if held.any():
+            held_out.append(part.select(np.flatnonzero(held)))
+    return train, held_out

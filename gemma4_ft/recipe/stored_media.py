@@ -9,6 +9,7 @@ from datasets import Dataset
 
 from gemma4_ft.encode.media import digest_of
 from gemma4_ft.encode.media_column import fields_of
+from gemma4_ft.encode.store import FIRST_TREE_SCHEMA
 from gemma4_ft.findings import Notes, RecordStopped
 from gemma4_ft.pipeline.job import Job
 from gemma4_ft.read import Record, decode_record, media_codecs, media_files
@@ -24,6 +25,8 @@ _MENDABLE = {
         media_codecs.TOO_LONG,
     )
 }
+# Runs store fingerprints, so these stay the columns of format 1. The later ones follow from them and the data.
+_FINGERPRINTED = [name for name in FIRST_TREE_SCHEMA.names if name != "tree_media"]
 
 
 def longest_media(tables: Iterable[Dataset]) -> dict[str, int]:
@@ -68,6 +71,6 @@ def has_mendable(codes: Iterable[str]) -> bool:
 def content_fingerprint(table: Dataset) -> str:
     """Media counts by its content, which is part of `tree_hash`, and not by where or when its files were written."""
     digest = xxhash.xxh3_128()
-    for batch in table.data.table.drop_columns("tree_media").to_batches():
+    for batch in table.data.table.select(_FINGERPRINTED).to_batches():
         digest.update(batch.serialize())
     return digest.hexdigest()

@@ -1,9 +1,11 @@
 """Which fields of TRL's `SFTConfig` the tree trainer honours."""
 
+import math
 from copy import copy
 from dataclasses import fields
 from typing import Any
 
+from peft import PeftModel
 from pydantic import TypeAdapter, ValidationError
 from transformers.integrations import INTEGRATION_TO_CALLBACK, get_available_reporting_integrations
 from trl import SFTConfig
@@ -89,12 +91,38 @@ def check_recipe_fields(settings: dict[str, Any]) -> None:
             raise UsageError(
                 f"The recipe key trainer.{name} cannot be {value!r}. {error.errors()[0]['msg']}."
             ) from error
+    check_learns(RECIPE_DEFAULTS | settings, "trainer")
+    if settings.get("push_to_hub"):
+        raise UsageError(
+            "The recipe key trainer.push_to_hub is refused: the run folder holds your system prompt and local paths."
+            " `gemma4-ft export` writes a folder that is fit to upload."
+        )
     loggers = settings.get("report_to") or []
     for logger in [loggers] if isinstance(loggers, str) else loggers:
         if logger not in ("none", "all", *get_available_reporting_integrations()):
             if logger in INTEGRATION_TO_CALLBACK:
                 raise UsageError(f"trainer.report_to names {logger}, which is not installed. Install it with pip.")
             raise UsageError(f"trainer.report_to cannot be {logger!r}. {nearest(logger, INTEGRATION_TO_CALLBACK)}")
+
+
+def check_learns(settings: dict[str, Any], section: str) -> None:
+    """Refuse settings with which training would succeed and change nothing."""
+    max_steps = settings.get("max_steps", -1)
+    for name, value in (
+        ("max_steps", abs(max_steps)),  # a negative one means that epochs count
+        ("num_train_epochs", settings["num_train_epochs"] if max_steps < 0 else 1),
+        ("learning_rate", settings["learning_rate"]),
+    ):
+        if not 0 < value < math.inf:
+            raise UsageError(f"{section}.{name}={value} would give an untrained adapter. Give a number above 0.")
+
+
+def check_asks_for_lora(model: Any, peft_config: Any) -> None:
+    if peft_config is None and not isinstance(model, PeftModel):
+        raise UsageError(
+            "Without a peft_config TRL would fine-tune all weights, and Gemma4Trainer trains only LoRA adapters."
+            " Pass peft_config=LoraConfig(r=16, lora_alpha=32), with a learning rate near 2e-4."
+        )
 
 
 def for_tree_training(args: SFTConfig) -> SFTConfig:
@@ -105,6 +133,8 @@ def for_tree_training(args: SFTConfig) -> SFTConfig:
             raise UsageError(f"SFTConfig.{name} is refused: {reason}.")
     for name in (args.model_init_kwargs or {}).keys() - {"dtype", "torch_dtype", "attn_implementation", "device_map"}:
         raise UsageError(f"model_init_kwargs.{name} would be ignored. Load the model yourself, and pass it in.")
+    if args.push_to_hub and args.hub_strategy in ("checkpoint", "all_checkpoints"):
+        raise UsageError("SFTConfig.hub_strategy is refused: only the adapter is uploaded. Use every_save or end.")
     args = copy(args)
     vars(args).update(
         packing=False,

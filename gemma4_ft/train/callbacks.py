@@ -1,16 +1,17 @@
 """What a recipe's run adds to the trainer: the metrics file, progress, and saving before it stops."""
 
 import json
+import os
 import signal
 import statistics
 import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import torch
 import torch.distributed as dist
@@ -37,7 +38,9 @@ class MetricsFile(TrainerCallback):
 
 
 def _line(entry: dict[str, Any]) -> str:
-    return json.dumps({"step": entry["step"], **entry}) + "\n" if entry.keys() & {"loss", "eval_loss"} else ""
+    if "loss" not in entry and "eval_loss" not in entry:
+        return ""
+    return json.dumps({"step": entry["step"], **entry}) + "\n"
 
 
 class Progress(TrainerCallback):
@@ -59,7 +62,8 @@ class Progress(TrainerCallback):
             _show(f"{step}  gradient norm spiked to {logs['grad_norm']:.3g}, from about {statistics.median(norms):.3g}")
         last = state.global_step == state.max_steps
         if sys.stderr.isatty() or now - self.shown > 5 or last:
-            left = (now - self.started) / (state.global_step - self.first_step) * (state.max_steps - state.global_step)
+            pace = (now - self.started) / (state.global_step - self.first_step)
+            left = pace * (state.max_steps - state.global_step)
             _show(
                 f"{step}  loss {logs['loss']:.4f}  {logs['tokens_per_second']:,.0f} tokens/s"
                 f"  {logs['work_saved']:.0%} saved by sharing  {timedelta(seconds=round(left))} left",
@@ -70,20 +74,37 @@ class Progress(TrainerCallback):
 
 def _show(line: str, keep: bool = True) -> None:
     if sys.stderr.isatty():
-        print(f"\r\x1b[K{line}", end="\n" if keep else "", file=sys.stderr, flush=True)
+        tell(f"\r\x1b[K{line}", end="\n" if keep else "")
     else:
-        print(line, file=sys.stderr, flush=True)
+        tell(line)
+
+
+def tell(text: str, file: TextIO | None = None, end: str = "\n") -> None:
+    """Print, by default to standard error. Training and saving go on if nobody reads it any more.
+
+    Ctrl-C on `train | tee log` ends `tee` first, and a closed terminal is much the same.
+    """
+    file = file or sys.stderr
+    try:
+        print(text, file=file, end=end, flush=True)
+    except OSError:
+        with suppress(OSError), Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), file.fileno())
 
 
 class SaveOnSignal(TrainerCallback):
-    """After Ctrl-C or SIGTERM to any rank, all finish the optimizer step, save and stop. A second Ctrl-C stops now."""
+    """After a signal to any rank, all finish the optimizer step, save and stop. A second Ctrl-C stops now."""
 
     def __init__(self) -> None:
         self.signalled = self.stopped = False
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+            numbers.append(signal.SIGHUP)
+        if threading.current_thread() is not threading.main_thread():
+            numbers = []
         before = {number: signal.signal(number, self._handle) for number in numbers}
         try:
             yield

@@ -1,58 +1,36 @@
-"""A recipe's data: what is trained, what is held out, and what a run records and says of both."""
+"""What the overview of a job says of its data."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
-from gemma4_ft.conversation import Json
-from gemma4_ft.encode.checkpoint import Checkpoint
-from gemma4_ft.pipeline.summary import Summary
-from gemma4_ft.recipe.data import Trees, load_trees
-from gemma4_ft.recipe.schema import DataSource, Recipe
-from gemma4_ft.recipe.source import Source
-from gemma4_ft.recipe.split import split
-from gemma4_ft.train.ranks import launch_id
+from gemma4_ft.recipe.trees import Trees
 
 _TELLING_TOKENS, _TELLING_CONVERSATIONS = 200, 10
-
-
-def load_data(
-    recipe: Recipe, checkpoint: Checkpoint, report: Callable[[Summary], None]
-) -> tuple[list[Trees], list[Trees]]:
-    """The sources to train on, and those held out."""
-
-    def load(source: DataSource, group_by: str | None = None) -> Trees:
-        described = Source(source.path, source.weight, recipe.options_of(source), recipe.reading_of(source))
-        return load_trees(described, checkpoint, recipe.skip_invalid, group_by, report, launch_id())
-
-    if isinstance(recipe.eval_data, float):
-        seed = recipe.trainer.get("data_seed") or recipe.trainer.get("seed", 42)
-        return split([load(source, recipe.eval_group) for source in recipe.data], recipe.eval_data, seed)
-    return list(map(load, recipe.data)), list(map(load, recipe.eval_data or []))
-
-
-def data_facts(train: list[Trees], held_out: list[Trees]) -> dict[str, Json]:
-    """What a run records of its data. `records` are the held-out row numbers, from 0."""
-
-    def describe(part: Trees) -> dict[str, Json]:
-        kept = {key: part.manifest[key] for key in ("format", "template", "counts")}
-        counts = {"conversations": len(part.table), "trained_tokens": dict(part.trained_tokens())}
-        return {"name": part.name, "fingerprint": part.fingerprint, "weight": part.weight, **counts, **kept}
-
-    return {
-        "data": [describe(part) for part in train],
-        "eval_data": [describe(part) | {"records": part.column("record").tolist()} for part in held_out],
-    }
+_INDENT = " " * 10
 
 
 def data_lines(train: list[Trees], held_out: list[Trees]) -> Iterator[str]:
+    accounted = set()
     for label, parts in (("Train   ", train), ("Held out", held_out)):
         for part in parts:
-            tokens = ", ".join(f"{count:,} {kind}" for kind, count in part.trained_tokens().items())
-            weight = f" at weight {part.weight:g}" if part.weight != 1 and parts is train else ""
-            lost = {kind: n for kind, n in part.manifest["records"].items() if kind != "kept"}
-            left_out = "".join(f"; {count:,} {kind}" for kind, count in lost.items())
-            yield f"{label}  {part.name}: {len(part.table):,} conversations{weight}; tokens: {tokens}{left_out}"
+            line = f"{label}  {part.name}: {len(part.table):,} conversations"
+            if part.weight != 1 and parts is train:
+                line += f" at weight {part.weight:g}"
+            if tokens := part.trained_tokens():
+                line += "; tokens: " + ", ".join(f"{count:,} {kind}" for kind, count in tokens.items())
+            for status, count in part.manifest["records"].items():
+                if status != "kept":
+                    line += f"; {count:,} {status}"
+            yield line
+            if part.name not in accounted:  # a source that is split was read once
+                accounted.add(part.name)
+                yield from (_INDENT + detail.replace("\n", "\\n") for detail in part.manifest.get("account", []))
+            yield from (_INDENT + detail for detail in left_out_lines(part))
+
+
+def left_out_lines(part: Trees) -> Iterator[str]:
+    return (f"{count:,} {reason}" for reason, count in part.left_out.items() if count)
 
 
 def data_warnings(train: list[Trees], held_out: list[Trees]) -> Iterator[str]:
@@ -62,9 +40,13 @@ def data_warnings(train: list[Trees], held_out: list[Trees]) -> Iterator[str]:
     if not held_out:
         return
     conversations = sum(len(part.table) for part in held_out)
+    if not conversations:
+        yield "Every held-out step is in the training data too, so there is no held-out loss. Name other eval_data."
+        return
     tokens = sum(part.trained_tokens().total() for part in held_out)
     if conversations < _TELLING_CONVERSATIONS or tokens < _TELLING_TOKENS:
         yield f"{conversations} held-out conversations with {tokens} trained tokens are too few to tell much."
-    seen, held = (np.concatenate([p.column("tree_hash") for p in parts]) for parts in (train, held_out))
-    if overlap := int(np.isin(held, seen).sum()):
-        yield f"{overlap:,} held-out conversations are in the training data too, so their loss will flatter."
+    # Only a run of format 1 can still have such steps.
+    scored = np.concatenate([part.step_keys()[part.lists("tree_weights")[0] > 0] for part in held_out])
+    if overlap := int(np.isin(scored, np.concatenate([part.step_keys() for part in train])).sum()):
+        yield f"This run keeps its split, in which {overlap:,} held-out steps are trained too. `eval` leaves them out."

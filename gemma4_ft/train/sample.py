@@ -4,16 +4,16 @@ import re
 from typing import Any
 
 from gemma4_ft.encode.checkpoint import Checkpoint
-from gemma4_ft.encode.store import tree_of
 from gemma4_ft.format.control import AUDIO, IMAGE, STOPS, TURN, spell
 from gemma4_ft.model.processor import Processor
-from gemma4_ft.recipe.data import Trees
+from gemma4_ft.recipe.trees import Trees
 
 
 def sample(model: Any, checkpoint: Checkpoint, held_out: Trees) -> str:
-    tree, tokenizer = tree_of(held_out.table.with_format("arrow")[0]), checkpoint.tokenizer
-    step, ids, _ = next(tree.sequences())
-    prompt = Processor(checkpoint).prompt(ids[: step.prompt], next(tree.step_media()))
+    tree, tokenizer = held_out.tree(0), checkpoint.tokenizer
+    steps = zip(tree.sequences(), tree.step_media(), strict=True)
+    step, ids, media = next((step, ids, media) for (step, ids, _), media in steps if step.weight)
+    prompt = Processor(checkpoint).prompt(ids[: step.prompt], media)
     output = model.eval().generate(
         **{name: tensor.to(model.device) for name, tensor in prompt.items()},
         max_new_tokens=2 * (step.length - step.prompt) + 32,
@@ -22,9 +22,10 @@ def sample(model: Any, checkpoint: Checkpoint, held_out: Trees) -> str:
         use_cache=True,
     )
     request = re.sub(f"[{IMAGE}{AUDIO}]+", "…", tokenizer.decode(ids[: step.prompt].tolist()))
+    last_turn = request[max(request.rfind(f"{TURN}user"), 0) :]
     return "\n".join(
         [
-            f"Held-out request:\n{spell(request[max(request.rfind(f'{TURN}user'), 0) :]).strip()}",
+            f"Held-out request:\n{spell(last_turn).strip()}",
             f"Tuned model:\n{spell(tokenizer.decode(output[0, step.prompt :].tolist()))}",
             f"Expected:\n{spell(tokenizer.decode(ids[step.prompt :].tolist()))}",
         ]

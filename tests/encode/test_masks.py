@@ -44,25 +44,25 @@ def rows(*messages, checkpoint="tiny", **options):
     ]
 
 
-def test_pitfall_01_05_every_answer_is_trained_with_its_stop_token():
+def test_every_answer_is_trained_with_its_stop_token():
     assert rows(user(), model("A"), user("And?"), model("B")) == [
         f"{ASK}«A<turn|>»\n<|turn>user\nAnd?<turn|>\n<|turn>model\n«B<turn|>»"
     ]
 
 
-def test_pitfall_02_03_a_call_and_its_headerless_answer_are_trained_and_the_result_is_not():
+def test_a_call_and_its_headerless_answer_are_trained_and_the_result_is_not():
     assert rows(user(), model("", calls=1), result(), model()) == [
         f"{ASK}«{CALL}<|tool_response>»{RESULT}«At 14:05.<turn|>»"
     ]
 
 
-def test_pitfall_04_only_the_first_opener_after_calls_is_trained():
+def test_only_the_first_opener_after_calls_is_trained():
     assert rows(user(), model("", calls=2), result(), result(), model()) == [
         f"{ASK}«{CALL}{CALL}<|tool_response>»{RESULT}<|tool_response>{RESULT}«At 14:05.<turn|>»"
     ]
 
 
-def test_pitfall_06_07_there_is_one_bos_whatever_the_tokenizer_would_add(tmp_path):
+def test_there_is_one_bos_whatever_the_tokenizer_would_add(tmp_path):
     from tokenizers import Tokenizer, processors
 
     shutil.copytree(Checkpoint("tiny").folder, tmp_path / "base")
@@ -75,14 +75,14 @@ def test_pitfall_06_07_there_is_one_bos_whatever_the_tokenizer_would_add(tmp_pat
     assert rows(user(), model(long_word)) == [f"{ASK}«{long_word}<turn|>»"]
 
 
-def test_pitfall_08_13_the_empty_channel_opens_only_the_turn_being_generated():
+def test_the_empty_channel_opens_only_the_turn_being_generated():
     assert rows(user(), model(f"{EMPTY}A"), user("And?"), model("B"), empty_thought="always") == [
         f"{ASK}{EMPTY}«A<turn|>»",
         f"{ASK}A<turn|>\n<|turn>user\nAnd?<turn|>\n<|turn>model\n{EMPTY}«B<turn|>»",
     ]
 
 
-def test_pitfall_10_11_thoughts_are_trained_once_with_one_opener_and_one_closer():
+def test_thoughts_are_trained_once_with_one_opener_and_one_closer():
     start = "<bos><|turn>system\n<|think|>\n<turn|>\n<|turn>user\nTide?<turn|>\n<|turn>model\n"
     messages = user(), model("", "Look.", calls=1), result(), model("A", "Seen."), user("And?"), model("B")
     assert rows(*messages) == [
@@ -92,7 +92,7 @@ def test_pitfall_10_11_thoughts_are_trained_once_with_one_opener_and_one_closer(
     ]
 
 
-def test_pitfall_11_thoughts_that_are_lost_are_counted(tmp_path):
+def test_thoughts_that_are_lost_are_counted(tmp_path):
     data = [{"messages": [user(), model("A", "One."), user(), model("B", "Two.")]}]
     assert convert_data(data, tmp_path / "a", "tiny", "text").counts["thoughts of earlier turns lost"] == 1
     assert convert_data(data, tmp_path / "b", "tiny", options=FormatOptions("off")).counts["thoughts removed"] == 2
@@ -139,7 +139,7 @@ def test_results_convert_between_json_strings_and_objects():
 
 
 @pytest.mark.parametrize("name", ["tiny", "E2B"])
-def test_pitfall_25_control_spelling_in_data_never_becomes_a_control_id(request, name):
+def test_control_spelling_in_data_never_becomes_a_control_id(request, name):
     checkpoint = Checkpoint(name if name == "tiny" else request.getfixturevalue("hub")[name])
     spelled, controls = "".join(SPELLINGS.values()), set(checkpoint.tokenizer.control_ids.values())
 
@@ -167,7 +167,7 @@ def test_the_marks_that_stand_for_control_tokens_cannot_come_from_data():
         render({"messages": [user("".join(SPELLINGS)), model()]}, "tiny")
 
 
-def test_pitfall_26_nothing_is_cut_and_a_dataset_with_nothing_left_fails(tmp_path):
+def test_nothing_is_cut_and_a_dataset_with_nothing_left_fails(tmp_path):
     data = [{"messages": [user(), model("A"), user("x" * 500), model("B")]}]
     with pytest.raises(InvalidData, match=r"1 of its steps exceed 100 tokens; the longest needs 5\d\d"):
         convert_data(data, tmp_path / "out", "tiny", options=FormatOptions(max_length=100))

@@ -6,10 +6,13 @@ import pytest
 import tokenizers
 
 from gemma4_ft import Gemma4Error
+from gemma4_ft.encode.checkpoint import Checkpoint
+from gemma4_ft.encode.reference import Reference
 from gemma4_ft.encode.tiny import tiny_folder
 from gemma4_ft.encode.tokenizer import Tokenizer
 from gemma4_ft.format.control import MARKS, SPELLINGS, spell
-from tests.support.conversations import WORDS
+from tests.support.conversations import WORDS, chat_record, write_jsonl
+from tests.support.conversations import text as random_text
 
 load = cache(Tokenizer)
 
@@ -66,7 +69,7 @@ def test_real_text_in_several_languages_gives_the_same_ids(shared, hub):
             assert load(path).ids(text) == library.encode(text, add_special_tokens=False).ids
 
 
-def test_pitfall_25_spelling_never_becomes_a_control_id(path):
+def test_spelling_never_becomes_a_control_id(path):
     tokenizer = load(path)
     for spelling in SPELLINGS.values():
         for text in (spelling, f"a {spelling} b", f"{'x' * 99}{spelling}{spelling}"):
@@ -94,3 +97,27 @@ def test_random_vocabulary_entries_and_characters_give_the_same_ids_across_renew
     for _ in range(5000):
         text = "".join(rng.choice([*rng.choices(entries, k=4), chr(rng.randrange(0xD800))]) for _ in range(8))
         assert tokenizer.ids(text) == library.encode(text, add_special_tokens=False).ids
+
+
+def test_a_job_stops_if_the_fast_encoder_disagrees_with_tokenizers(cli, tmp_path, monkeypatch):
+    renew = Tokenizer._renew
+
+    def misreading(self):
+        renew(self)
+        encode = self._encode
+        self._encode = lambda text: encode(text.replace("tide", "tied"))
+
+    monkeypatch.setattr(Tokenizer, "_renew", misreading)
+    data = write_jsonl(tmp_path / "data.jsonl", [chat_record("Wind?", "None."), chat_record("And?", "Low tide.")])
+    result = cli("convert", data, "-m", "tiny", "-o", tmp_path / "out")
+    assert (result.exit_code, "`tokenizers` disagree" in result.stderr) == (1, True)
+
+
+@pytest.mark.parametrize("model", ["tiny", "E2B"])
+def test_the_reference_with_few_merges_gives_the_ids_of_the_whole_tokenizer(model, request):
+    path = Checkpoint(model if model == "tiny" else request.getfixturevalue("hub")[model]).file("tokenizer.json")
+    whole = tokenizers.Tokenizer.from_file(str(path))
+    whole.encode_special_tokens = True
+    rng = random.Random(0)
+    texts = [random_text(rng, 30) for _ in range(50)] + [" " * 70 + "<bos><table>\U000e0101 internationalization"]
+    assert Reference(path).ids(texts) == [whole.encode(each, add_special_tokens=False).ids for each in texts]

@@ -10,19 +10,18 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
+from gemma4_ft import Gemma4Error
+from gemma4_ft.encode.checkpoint import Checkpoint
 from gemma4_ft.encode.tree import build_tree
 from gemma4_ft.evaluate.cases import load_cases
 from gemma4_ft.evaluate.evaluation import evaluate_run
 from gemma4_ft.evaluate.local import losses_by_kind
 from gemma4_ft.format.options import Author
-from gemma4_ft.model.served import Served
-from tests.support.conversations import records, write_jsonl
+from gemma4_ft.model.served import Served, open_model
+from tests.support.conversations import chat_record, read_jsonl, records, write_jsonl
+from tests.support.models import load_plain
 
 RIGHT = ("right_decision", "right_tool", "right_arguments", "same_answer")
-
-
-def chat_record(*texts):
-    return {"messages": [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]}
 
 
 @pytest.fixture
@@ -60,7 +59,10 @@ def completion(message, finish="stop", prompt_tokens=None):
 def test_a_model_that_has_learnt_the_task_scores_near_all_and_an_untrained_one_near_none(cli, learnt):
     result = json.loads(cli("eval", learnt.folder, "--json", "--max-new-tokens", 40).stdout)
     base, tuned = result["models"]["base"], result["models"]["tuned"]
-    assert (result["conversations"], result["steps"]) == (12, 24)
+    assert (result["conversations"], result["steps"]) == (
+        held := len(learnt.record["eval_data"][0]["records"]),
+        2 * held,
+    )
     for measure in RIGHT:
         assert tuned[measure]["share"] >= 0.9 and base[measure]["share"] <= 0.1, measure
     assert tuned["thought_tokens"] == result["expected_thought_tokens"]
@@ -73,7 +75,7 @@ def test_a_model_that_has_learnt_the_task_scores_near_all_and_an_untrained_one_n
 @torch.no_grad()
 def test_the_loss_of_each_kind_is_that_of_one_plain_sequence_per_step(checkpoint, random_run, tmp_path):
     run, model = random_run(checkpoint("tiny"))
-    cases = load_cases(Served(run), write_jsonl(tmp_path / "data.jsonl", records(4, seed=1)))
+    cases = load_cases(open_model(run), write_jsonl(tmp_path / "data.jsonl", records(4, seed=1)))
     losses, marks = [], []
     for tree in map(build_tree, cases.trained):
         for _, ids, authors in tree.sequences():
@@ -88,8 +90,9 @@ def test_the_loss_of_each_kind_is_that_of_one_plain_sequence_per_step(checkpoint
 
 
 def test_prompts_are_those_of_training_but_for_a_channel_that_no_server_adds(learnt, tmp_path):
-    served = Served(learnt)
-    cases = load_cases(served, write_jsonl(tmp_path / "data.jsonl", records(20, seed=2)))
+    served = open_model(learnt)
+    data = write_jsonl(tmp_path / "data.jsonl", records(20, seed=2))
+    cases = load_cases(served, data, changes={"call_text": "keep"})
     trained = [ids[: step.prompt].tolist() for t in map(build_tree, cases.trained) for step, ids, _ in t.sequences()]
     rests = set()
     for case, prompt in zip(cases.steps, trained, strict=True):
@@ -111,7 +114,7 @@ def test_the_page_shows_the_worst_steps_as_text(cli, learnt, tmp_path):
 
 def test_held_out_rows_are_refused_once_the_data_has_changed(cli, learnt, tmp_path):
     run, source = shutil.copytree(learnt.folder, tmp_path / "run"), learnt.recipe.data[0].path
-    (tmp_path / "new.jsonl").write_text("".join(Path(source).read_text().splitlines(keepends=True)[1:]))
+    (tmp_path / "new.jsonl").write_text("".join(Path(source).read_text().splitlines(keepends=True)[:12]))
     (run / "run.json").write_text((run / "run.json").read_text().replace(source, str(tmp_path / "new.jsonl")))
     for flags in ([], ["--limit", 1], ["--thinking", "off"]):
         assert "changed since training" in cli("eval", run, *flags).stderr
@@ -125,7 +128,7 @@ def test_a_run_with_relative_paths_is_used_from_any_folder(cli, checkpoint, tmp_
     keys = ["model=models/base", "data=data*.jsonl", "format.tools=tools.jsonl", "output=run", "trainer.max_steps=1"]
     assert cli("train", "chat", *keys).exit_code == 0
     monkeypatch.chdir(tmp_path)
-    assert "1 step of 1 conversation" in cli("eval", "project/run", "--max-new-tokens", 2).stdout
+    assert "Stops" in cli("eval", "project/run", "--max-new-tokens", 2).stdout
     assert "Tools: tide." in cli("chat", "project/run", input="").stderr
     assert cli("export", "project/run", "-o", "out").exit_code == 0
     assert "models/base" not in Path("out/README.md").read_text()
@@ -166,7 +169,7 @@ def test_a_servers_replies_are_scored_like_local_ones(learnt, server, tmp_path):
 
 
 def test_steps_whose_prompt_the_server_counts_otherwise_are_counted(learnt, server):
-    first = load_cases(Served(learnt)).steps[0]
+    first = load_cases(open_model(learnt)).steps[0]
     server.answer = lambda request: completion({"content": "go"}, prompt_tokens=len(first.prompt))
     result = evaluate_run(learnt, server=server.url, limit=1, batch_size=1).to_json()
     differs = result["models"]["only"]["prompt_differs"]
@@ -180,7 +183,7 @@ def test_only_steps_that_differ_from_the_runs_thinking_carry_a_flag(learnt, serv
     assert flags == [None if case.style.thinking else {"enable_thinking": False} for case in steps]
 
 
-def test_pitfall_68_an_adapter_that_the_server_ignores_is_noticed(cli, learnt, server):
+def test_an_adapter_that_the_server_ignores_is_noticed(cli, learnt, server):
     server.models = ["base", "tuned"]
     assert "base, tuned. Name one" in cli("eval", learnt.folder, "--server", server.url).stderr
     names = ["--served-model", "base", "--served-model", "tuned", "--limit", 1]
@@ -205,3 +208,29 @@ def test_help_and_eval_of_a_server_never_import_torch(learnt, server):
     script += "assert 'torch' not in sys.modules"
     words = ["eval", learnt.folder, "--server", server.url, "--limit", "1"]
     assert "Stops" in subprocess.check_output([sys.executable, "-c", script, *words], text=True)
+
+
+def test_the_same_rows_are_scored_after_the_file_is_reordered(learnt, tmp_path):
+    run, source = shutil.copytree(learnt.folder, tmp_path / "run"), learnt.recipe.data[0].path
+    reordered = write_jsonl(tmp_path / "new.jsonl", [chat_record("new", "row"), *read_jsonl(Path(source))[::-1]])
+    (run / "run.json").write_text((run / "run.json").read_text().replace(source, str(reordered)))
+    before, after = (sorted(case.prompt for case in load_cases(open_model(each)).steps) for each in (learnt, run))
+    assert before == after
+
+
+def test_steps_that_were_trained_on_are_left_out_of_any_data_and_counted(cli, learnt, server):
+    source, held = learnt.recipe.data[0].path, len(learnt.record["eval_data"][0]["records"])
+    result = evaluate_run(learnt, source, server=server.url).to_json()
+    assert (result["steps"], result["trained_steps_left_out"]) == (2 * held, 2 * (48 - held))
+    rows = [row for n, row in enumerate(read_jsonl(Path(source))) if n not in learnt.record["eval_data"][0]["records"]]
+    with pytest.raises(Gemma4Error, match="--include-trained"):
+        evaluate_run(learnt, rows, server=server.url)
+    assert len(load_cases(open_model(learnt), rows, include_trained=True).steps) == 2 * len(rows)
+
+
+def test_the_base_side_is_the_model_without_any_adapter_those_of_experts_too(checkpoint, random_run):
+    base, data = checkpoint("26B-A4B"), [chat_record("the wind", "go to the port")]
+    both = evaluate_run(random_run(base, experts=True, recipe={"precision": "fp32"})[0], data, max_new_tokens=1).models
+    plain = losses_by_kind(load_plain(base), load_cases(Served(Checkpoint(base)), data).trained)
+    assert both["base"].losses["answer"]["loss"] == pytest.approx(plain["answer"]["loss"], rel=1e-4)
+    assert both["tuned"].losses["answer"]["loss"] != pytest.approx(plain["answer"]["loss"], rel=1e-3)

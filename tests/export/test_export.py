@@ -7,13 +7,14 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 from gemma4_ft import Call, Conversation, Model, Result, System, User, train_recipe
+from gemma4_ft.encode.checkpoint import Checkpoint
 from gemma4_ft.export.commands import modelfile
 from gemma4_ft.export.exporting import export_run
 from gemma4_ft.findings import Notes
 from gemma4_ft.format.adjust import adjust
 from gemma4_ft.format.clean import clean_record
 from gemma4_ft.format.render import Style, render_prompt, text_of
-from gemma4_ft.model.served import Served
+from gemma4_ft.model.served import Served, open_model
 
 HISTORY = [
     User("Wind?"),
@@ -24,7 +25,7 @@ HISTORY = [
 
 
 @pytest.mark.parametrize("size", ["E2B", "12B"])
-def test_pitfall_64_65_74_77_the_small_files_keep_their_bytes(size, checkpoint, random_run, tmp_path):
+def test_the_small_files_keep_their_bytes(size, checkpoint, random_run, tmp_path):
     base = checkpoint(size)
     out = export_run(random_run(base)[0], tmp_path / "out").folder
     small = {path.name for path in base.iterdir()} - {"model.safetensors"}
@@ -77,13 +78,13 @@ def test_the_card_has_the_recipe_and_commands_but_no_text_token_or_path(checkpoi
         assert part in card
 
 
-def test_pitfall_69_adapters_on_experts_are_served_merged_only(checkpoint, random_run, tmp_path):
+def test_adapters_on_experts_are_served_merged_only(checkpoint, random_run, tmp_path):
     export = export_run(random_run(checkpoint("26B-A4B"), experts=True)[0], tmp_path / "out")
     assert any("experts" in warning and "merged" in warning for warning in export.warnings)
     assert "--enable-lora" not in (export.folder / "README.md").read_text()
 
 
-def test_pitfall_71_72_the_adapter_lists_its_targets_by_their_published_names(checkpoint, random_run):
+def test_the_adapter_lists_its_targets_by_their_published_names(checkpoint, random_run):
     run, _ = random_run(checkpoint("31B"))
     targets = json.loads((run.adapter / "adapter_config.json").read_text())["target_modules"]
     published = load_file(checkpoint("31B") / "model.safetensors")
@@ -98,14 +99,14 @@ def test_pitfall_71_72_the_adapter_lists_its_targets_by_their_published_names(ch
         ("31B", {"empty_thought": "never"}, "gemma4-small", "gemma4-no-thinking"),
     ],
 )
-def test_pitfall_75_the_modelfile_names_renderer_and_parser(size, options, renderer, parser, checkpoint, random_run):
+def test_the_modelfile_names_renderer_and_parser(size, options, renderer, parser, checkpoint, random_run):
     run, _ = random_run(checkpoint(size), recipe={"format": options})
-    assert f"RENDERER {renderer}\nPARSER {parser}\n" in modelfile(Served(run))
+    assert f"RENDERER {renderer}\nPARSER {parser}\n" in modelfile(open_model(run))
 
 
 def test_a_system_text_cannot_add_lines_to_the_modelfile(checkpoint, random_run):
     run, _ = random_run(checkpoint("tiny"), recipe={"format": {"system": 'a"""\nFROM other'}})
-    assert "other" not in modelfile(Served(run))
+    assert "other" not in modelfile(open_model(run))
 
 
 def test_a_missing_program_is_named_before_any_work(cli, learnt, tmp_path, monkeypatch):
@@ -144,4 +145,25 @@ def test_a_run_thinks_if_its_data_does_though_no_thought_is_trained(tmp_path):
     data = tmp_path / "data.jsonl"
     data.write_text(json.dumps({"prompt": "Is 91 prime?", "completion": "<think>7 times 13.</think>No."}))
     overrides = [f"data={data}", f"output={tmp_path / 'run'}", "model=tiny", "eval_data=null", "format.train_on=answer"]
-    assert Served(train_recipe("chat", overrides)).thinking
+    assert open_model(train_recipe("chat", overrides)).thinking
+
+
+@pytest.mark.parametrize("first_release", [False, True])
+def test_overwriting_an_export_keeps_what_the_user_added_or_edited(learnt, tmp_path, first_release):
+    out = export_run(learnt, tmp_path / "out").folder
+    if first_release:
+        (out / ".gemma4-ft-export").write_text("")
+    (out / "results").mkdir()
+    theirs = {"model-q4.gguf": "weights", "results/scores.txt": "scores", "README.md": "my card"}
+    for name, content in theirs.items():
+        (out / name).write_text(content)
+    before = {path.name for path in out.iterdir()}
+    export_run(learnt, out, overwrite=True)
+    assert {path.name for path in out.iterdir()} == before | {"README.2.md"}
+    assert [(out / name.replace(".md", ".2.md")).read_text() for name in theirs] == list(theirs.values())
+
+
+def test_a_model_without_a_run_or_an_adapter_is_exported_too(checkpoint, tmp_path):
+    out = export_run(Served(Checkpoint(checkpoint("tiny"))), tmp_path / "out").folder
+    assert (out / "model.safetensors").read_bytes() == (checkpoint("tiny") / "model.safetensors").read_bytes()
+    assert "adapter" not in (out / "README.md").read_text()

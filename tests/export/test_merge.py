@@ -50,7 +50,7 @@ def assert_same_logits(folder, model):
 
 
 @pytest.mark.parametrize("size", ["tiny", *SIZES])
-def test_pitfall_66_merged_logits_equal_adapter_logits(size, checkpoint, random_run, tmp_path):
+def test_merged_logits_equal_adapter_logits(size, checkpoint, random_run, tmp_path):
     run, model = random_run(checkpoint(size), experts=size == "26B-A4B")
     export = export_run(run, tmp_path / "out")
     assert_same_logits(export.folder, model)
@@ -69,7 +69,7 @@ def test_variants_of_lora_merge_rightly_in_blocks_of_rows(lora, checkpoint, rand
 
 
 @pytest.mark.parametrize("size", ["E2B", "12B", "26B-A4B"])
-def test_pitfall_67_towers_and_experts_merge_as_peft_merges_them(size, checkpoint, random_run, tmp_path):
+def test_towers_and_experts_merge_as_peft_merges_them(size, checkpoint, random_run, tmp_path):
     lora = {"target_modules": r".*\.(linear|patch_dense|embedding_projection)|.*language_model.*\.q_proj"}
     if size == "26B-A4B":
         lora |= {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
@@ -84,7 +84,7 @@ def test_pitfall_67_towers_and_experts_merge_as_peft_merges_them(size, checkpoin
         assert part in changed
 
 
-def test_pitfall_63_names_shapes_dtypes_and_shards_equal_the_base_files(checkpoint, random_run, tmp_path):
+def test_names_shapes_dtypes_and_shards_equal_the_base_files(checkpoint, random_run, tmp_path):
     base = as_published(checkpoint("E2B"), tmp_path / "base")
     export = export_run(random_run(base)[0], tmp_path / "out")
     for shard in base.glob("*.safetensors"):
@@ -97,7 +97,7 @@ def test_pitfall_63_names_shapes_dtypes_and_shards_equal_the_base_files(checkpoi
     assert not load_plain(export.folder, output_loading_info=True)[1]["missing_keys"]
 
 
-def test_pitfall_78_a_4_bit_run_merges_into_16_bits_and_reports_the_rounding(checkpoint, random_run, tmp_path):
+def test_a_4_bit_run_merges_into_16_bits_and_reports_the_rounding(checkpoint, random_run, tmp_path):
     base = as_published(checkpoint("E2B"), tmp_path / "base")
     run, model = random_run(base, recipe={"quantize": "4bit"})
     export = export_run(run, tmp_path / "out")
@@ -110,7 +110,7 @@ def test_pitfall_78_a_4_bit_run_merges_into_16_bits_and_reports_the_rounding(che
 
 
 @pytest.mark.parametrize("fault", ["extra", "missing", "transposed", "not finite"])
-def test_pitfall_67_an_adapter_tensor_without_a_place_is_fatal(fault, checkpoint, random_run, tmp_path):
+def test_an_adapter_tensor_without_a_place_is_fatal(fault, checkpoint, random_run, tmp_path):
     run, _ = random_run(checkpoint("tiny"))
     saved = {name: tensor.clone() for name, tensor in tensors(run.adapter).items()}
     name, tensor = saved.popitem()

@@ -98,7 +98,7 @@ def test_whole_text_is_what_the_template_gives(hub, tmp_path):
 @pytest.mark.parametrize(
     ("size", "has"), [("E2B", False), ("E4B", False), ("12B", True), ("26B-A4B", True), ("31B", True)]
 )
-def test_pitfall_09_only_the_larger_sizes_get_the_empty_channel_by_name_and_by_template(hub, size, has):
+def test_only_the_larger_sizes_get_the_empty_channel_by_name_and_by_template(hub, size, has):
     for model in (f"google/gemma-4-{size}-it", hub[size]):
         (step,) = render({"prompt": "Hi", "completion": "Hello."}, model)
         assert step.prompt.endswith("<|turn>model\n" + "<|channel>thought\n<channel|>" * has)

@@ -48,7 +48,7 @@ def test_the_data_itself_is_compared_too(tmp_path):
         convert_data(DATA, tmp_path / "out", with_template(tmp_path / "model", template))
 
 
-def test_pitfall_29_a_base_checkpoint_gets_the_current_template(tmp_path):
+def test_a_base_checkpoint_gets_the_current_template(tmp_path):
     convert_data(DATA, tmp_path / "base", with_template(tmp_path / "model", None))
     convert_data(DATA, tmp_path / "tuned", "tiny", options=FormatOptions())
     assert read_manifest(tmp_path / "base")["template"] == read_manifest(tmp_path / "tuned")["template"]

@@ -4,10 +4,10 @@ import sys
 
 import pytest
 
-from gemma4_ft import convert_data
+from gemma4_ft import FormatOptions, convert_data
 from gemma4_ft.pipeline import stream
 from gemma4_ft.pipeline.kinds import KINDS
-from tests.support.conversations import read_jsonl, records, write_jsonl
+from tests.support.conversations import chat_record, read_jsonl, records, write_jsonl
 
 GOOD = {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello."}]}
 BAD = {"messages": [*GOOD["messages"], {"role": "tool", "content": "14:05"}, GOOD["messages"][1]]}
@@ -68,6 +68,7 @@ def test_plain_text_refuses_data_that_spells_a_control_token(cli, tmp_path, kind
 def test_workers_give_the_same_bytes_and_findings(tmp_path, monkeypatch):
     monkeypatch.setattr(stream, "_CHUNK_RECORDS", 7)
     monkeypatch.setattr(stream, "_SECONDS_ALONE", -1)
+    monkeypatch.setattr(stream, "_is_ready", lambda started: started.result())
     data = write_jsonl(tmp_path / "data.jsonl", [*records(60), BAD, *records(20, seed=1)])
     summaries = [convert_data(data, tmp_path / str(n), "tiny", "tree", skip_invalid=True, workers=n) for n in (1, 2)]
     assert summaries[0].findings == summaries[1].findings
@@ -105,12 +106,36 @@ def test_a_wrong_model_gets_one_sentence(cli, mixed, tmp_path, model, status, re
     assert (result.exit_code, remedy in result.stderr, result.stderr.count("\n")) == (status, True, 1)
 
 
-def test_a_gated_model_names_the_login(cli, mixed, tmp_path, monkeypatch):
-    from unittest.mock import Mock
+@pytest.mark.parametrize("edit", [lambda text: text.replace("14:05", "15:00"), lambda text: text + "mine\n"])
+def test_a_file_of_rejects_is_replaced_or_removed_only_while_it_is_as_we_wrote_it(mixed, tmp_path, edit):
+    def convert(data):
+        return convert_data(data, tmp_path / "out", to="messages", skip_invalid=True, overwrite=True).rejected_file
 
-    from huggingface_hub.errors import GatedRepoError
+    rejects = convert(mixed)
+    assert convert([BAD, GOOD, BAD]) == rejects and len(read_jsonl(rejects)) == 2
+    assert convert([GOOD]) is None and not rejects.exists()
+    rejects.write_text(edited := edit(convert(mixed).read_text()))
+    assert convert([GOOD]) is None
+    assert len(read_jsonl(convert(mixed))) == 1
+    assert rejects.read_text() == edited
 
-    refusal = GatedRepoError("401", response=Mock(headers={}))
-    monkeypatch.setattr("huggingface_hub.snapshot_download", Mock(side_effect=refusal))
-    result = cli("convert", mixed, "-m", "someone/gated", "-o", tmp_path / "out")
-    assert (result.exit_code, "hf auth login" in result.stderr) == (1, True)
+
+def test_overwriting_a_folder_keeps_the_files_that_the_user_put_there(tmp_path):
+    convert_data([GOOD], tmp_path / "out", "tiny")
+    (tmp_path / "out" / "notes.txt").write_text("mine")
+    convert_data([GOOD], tmp_path / "out", "tiny", "tree", overwrite=True)
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {"notes.txt", "tree.arrow", ".manifest.json"}
+
+
+@pytest.mark.parametrize("kind", ["messages", "text", "gemma3", "steps"])
+def test_a_step_that_is_dropped_for_its_length_is_not_written(tmp_path, kind):
+    record, options = chat_record("Hi", "Hello.", "More?", "LONG " * 99), FormatOptions(max_length=50, overlong="drop")
+    summary = convert_data([record], tmp_path / "out", "tiny", kind, options)
+    written = (tmp_path / "out").read_text()
+    assert (summary.counts["over-long steps dropped"], "Hello." in written, "LONG" in written) == (1, True, False)
+
+
+def test_an_overlong_step_before_a_kept_one_is_written_switched_off(tmp_path):
+    record = chat_record("Hi", f"<think>{'LONG ' * 99}</think>Hello.", "More?", "No.")
+    convert_data([record], tmp_path / "out", "tiny", "messages", FormatOptions(max_length=70, overlong="drop"))
+    assert [message.get("weight") for message in read_jsonl(tmp_path / "out")[0]["messages"]] == [None, 0, None, None]

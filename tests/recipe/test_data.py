@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 from datasets import Dataset
 
-from gemma4_ft import FormatOptions, Gemma4Error, Source, convert_data
+from gemma4_ft import FormatOptions, Gemma4Error, ReadOptions, Source, convert_data
 from gemma4_ft.encode.checkpoint import Checkpoint
 from gemma4_ft.recipe.data import load_trees
-from gemma4_ft.recipe.split import split
 from gemma4_ft.train.batching import Batches
-from tests.support.conversations import records, write_jsonl
+from tests.support.conversations import chat_record, records, write_jsonl
 
 
 def load(data, group_by=None, **options):
@@ -48,16 +47,53 @@ def test_converted_data_must_match_the_model_and_the_options(tmp_path, hub):
         load_trees(Source(tmp_path / "tree"), Checkpoint(hub["E2B"]))
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_a_split_keeps_duplicates_and_groups_on_one_side_across_sources(seed):
-    first = [{"prompt": f"Question {n}", "completion": "Yes.", "case": n // 3} for n in range(90)]
-    second = [{**row, "case": f"other {n}"} for n, row in enumerate(first[::2])]
-    parts = [load(rows, "case")[0] for rows in (first, second)]
-    sides = split(parts, 0.2, seed)
-    for column in ("tree_hash", "tree_group"):
-        train, held = ({value for part in side for value in part.column(column)} for side in sides)
-        assert not train & held
-    assert [sum(len(part.table) for part in side) for side in sides] == pytest.approx([108, 27], abs=4)
+def test_the_cache_tells_apart_each_way_of_reading(tmp_path):
+    rows = [{"a": f"{tmp_path} {n}", "b": f"b {n}", "c": f"c {n}", "n": n} for n in range(3)]
+    data, columns = write_jsonl(tmp_path / "data.jsonl", rows), {"user": "a", "assistant": "b"}
+    readings = [
+        ReadOptions(map=columns, ignore=("c",)),
+        ReadOptions(("n>0",), columns, ignore=("c",)),
+        ReadOptions(map={"user": "b", "assistant": "a"}, ignore=("c",)),
+    ]
+    fingerprints = {load_trees(Source(data, reading=each), Checkpoint("tiny")).fingerprint for each in readings}
+    assert len(fingerprints) == 3
+
+
+@pytest.mark.parametrize("name", ["tree.arrow", ".manifest.json"])
+@pytest.mark.parametrize("damage", ["cut", "flipped", "gone"])
+def test_a_damaged_cache_entry_is_built_again(tmp_path, monkeypatch, name, damage):
+    monkeypatch.setenv("GEMMA4_FT_CACHE", str(tmp_path))
+    data = write_jsonl(tmp_path / "data.jsonl", records(3))
+    fingerprint = load(data)[0].fingerprint
+    (file,) = tmp_path.glob(f"trees/*/{name}")
+    content = bytearray(file.read_bytes())
+    content[len(content) // 2] ^= 1
+    file.unlink()
+    if damage != "gone":
+        file.write_bytes(content[:100] if damage == "cut" else content)
+    again, conversions = load(data)
+    assert (again.fingerprint, conversions) == (fingerprint, 1)
+
+
+def test_the_cache_drops_what_was_used_longest_ago_to_stay_within_its_limit(tmp_path, monkeypatch):
+    monkeypatch.setenv("GEMMA4_FT_CACHE", str(tmp_path))
+    files = [write_jsonl(tmp_path / f"{n}.jsonl", [chat_record(str(n), "Yes.")]) for n in range(3)]
+    load(files[0])
+    size = sum(path.stat().st_size for path in (tmp_path / "trees").rglob("*") if path.is_file())
+    monkeypatch.setenv("GEMMA4_FT_CACHE_LIMIT", f"{2.5 * size / 1e9}GB")
+    assert [load(files[n])[1] for n in (1, 0, 2, 0, 2, 1)] == [1, 0, 1, 0, 0, 1]
+
+
+def test_a_source_never_copies_its_dataset():
+    class Uncopyable(Dataset):
+        def __deepcopy__(self, memo):
+            raise AssertionError("copied")
+
+    table = Dataset.from_list([{"prompt": "Copied?", "completion": "No."}])
+    table.__class__ = Uncopyable
+    source = Source(table).with_defaults(FormatOptions(), ReadOptions())
+    assert source.data is table
+    assert len(load_trees(source, Checkpoint("tiny")).table) == 1
 
 
 def test_an_epoch_shows_each_conversation_as_often_as_its_weight():

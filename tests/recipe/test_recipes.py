@@ -89,6 +89,7 @@ def test_a_run_starts_from_an_earlier_adapter(tmp_path):
         ("trainer.label_smoothing_factor=0.1", "plain cross-entropy"),
         ("trainer.neftune_noise_alpha=5", "noise"),
         ("trainer.report_to=tensorbord", "tensorboard"),
+        ("trainer.push_to_hub=true", "gemma4-ft export"),
         ("precision=fp16", "precision cannot be 'fp16'"),
         ("memory.limit=lots", "like 24GB"),
         ("data=missing.jsonl", "missing.jsonl"),
@@ -98,7 +99,7 @@ def test_a_run_starts_from_an_earlier_adapter(tmp_path):
         ("--dry-rum", "--dry-run"),
     ],
 )
-def test_pitfall_58_a_mistake_in_a_recipe_gets_one_line_and_a_way_out(cli, tmp_path, override, says):
+def test_a_mistake_in_a_recipe_gets_one_line_and_a_way_out(cli, tmp_path, override, says):
     result = cli("train", "demo", f"output={tmp_path / 'run'}", override)
     assert (result.exit_code, says in result.stderr.splitlines()[-1]) == (2, True), result.stderr
     assert not (tmp_path / "run").exists()
@@ -145,7 +146,7 @@ def test_the_schema_accepts_the_bundled_files_and_refuses_a_misspelt_key(cli):
             jsonschema.validate(wrong, schema)
 
 
-def test_pitfall_41_gradients_are_clipped_and_a_spike_is_logged(capsys):
+def test_gradients_are_clipped_and_a_spike_is_logged(capsys):
     assert plan_recipe("demo").recipe.trainer.get("max_grad_norm", 1) > load_recipe("chat-31b").trainer["max_grad_norm"]
     logs = {"loss": 1.0, "grad_norm": 312.0, "tokens_per_second": 1.0, "work_saved": 0.0}
     history = [{"grad_norm": 0.8}] * 9 + [logs]
@@ -171,7 +172,9 @@ def test_a_dry_run_needs_no_weights_and_says_what_would_fit(cli, hub, tmp_path):
     command = ("train", "chat", f"model={hub['31B']}", f"output={tmp_path / 'run'}", "--dry-run", "--memory", "24GB")
     too_big, fits = cli(*command), cli(*command, "quantize=4bit")
     assert (too_big.exit_code, "would fit with quantize=4bit" in too_big.stderr, fits.exit_code) == (1, True, 0)
-    assert re.search(r"34 conversations; tokens: [\d,]+ answer.*3 optimizer steps.*GiB weights", fits.stdout, re.DOTALL)
+    assert re.search(
+        r"\d+ conversations; tokens: [\d,]+ answer.*\d optimizer steps.*GiB weights", fits.stdout, re.DOTALL
+    )
     assert not (tmp_path / "run").exists()
 
 

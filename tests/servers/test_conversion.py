@@ -6,7 +6,7 @@ from gemma4_ft.export.exporting import export_run
 from gemma4_ft.train.job import train_recipe
 
 
-def test_pitfall_73_an_adapter_trained_in_4_bits_is_converted_quantised_and_served(tmp_path, serve_by_card):
+def test_an_adapter_trained_in_4_bits_is_converted_quantised_and_served(tmp_path, serve_by_card):
     overrides = [f"output={tmp_path / 'run'}", "trainer.max_steps=2", "quantize=4bit", "show_sample=false"]
     run = train_recipe("demo", overrides)
     export = export_run(run, tmp_path / "small", "gguf", gguf_type="q4_k_m").folder

@@ -6,7 +6,7 @@ from gemma4_ft.encode.tree import build_tree
 from gemma4_ft.evaluate.cases import load_cases
 from gemma4_ft.evaluate.evaluation import evaluate_run
 from gemma4_ft.generate.client import request_body
-from gemma4_ft.model.served import Served
+from gemma4_ft.model.served import open_model
 
 MEASURES = ("stops", "calls_parse", "right_decision", "right_tool", "right_arguments", "same_answer", "stray_channel")
 
@@ -21,10 +21,10 @@ def local(tuned):
 
 
 def test_llama_server_feeds_the_model_the_tokens_of_training(tuned, llama):
-    cases = load_cases(Served(tuned.run), tuned.longer)
+    cases = load_cases(open_model(tuned.run), tuned.longer)
     trees = map(build_tree, cases.trained)
     prompts = [ids[: step.prompt].tolist() for tree in trees for step, ids, _ in tree.sequences()]
-    as_a_client_knows_them = load_cases(Served(tuned.run), tuned.longer, changes={"system": None})
+    as_a_client_knows_them = load_cases(open_model(tuned.run), tuned.longer, changes={"system": None})
     for prompt, *steps in zip(prompts, cases.steps, as_a_client_knows_them.steps, strict=True):
         for step in steps:
             text = llama.post("/apply-template", **request_body(step.before))["prompt"]
@@ -40,7 +40,7 @@ def test_a_request_with_tools_and_no_other_flag_gives_a_parsed_call_that_stops(t
     assert choice["message"].get("reasoning_content", "").strip() == "Ask" * tuned.thinking
 
 
-def test_pitfall_79_eval_of_llama_server_agrees_with_local_eval(tuned, llama, local):
+def test_eval_of_llama_server_agrees_with_local_eval(tuned, llama, local):
     result = evaluate_run(tuned.run, tuned.data, server=llama.url, max_new_tokens=40).to_json()
     assert scores(result, "harbour") == local
     assert local["right_arguments"] == (4, 4)
@@ -54,7 +54,7 @@ def test_eval_notices_a_server_with_the_wrong_thinking_flag(tuned, serve_by_card
     assert result["models"]["harbour"]["prompt_differs"]["count"] > 0
 
 
-def test_pitfall_76_ollama_runs_the_model_and_its_answer_after_a_result_is_content(tuned, ollama):
+def test_ollama_runs_the_model_and_its_answer_after_a_result_is_content(tuned, ollama):
     messages = tuned.turn[:1]
     called = ollama.post("/api/chat", messages=messages, stream=False, **tuned.request)["message"]
     (call,) = called["tool_calls"]
@@ -65,7 +65,7 @@ def test_pitfall_76_ollama_runs_the_model_and_its_answer_after_a_result_is_conte
     assert answer["message"].get("thinking", "").strip() == "Tell" * tuned.thinking
 
 
-def test_pitfall_75_eval_of_ollama_agrees_with_local_eval(tuned, ollama, local):
+def test_eval_of_ollama_agrees_with_local_eval(tuned, ollama, local):
     result = evaluate_run(tuned.run, tuned.data, server=ollama.url, max_new_tokens=40).to_json()
     assert scores(result, "harbour:latest") == local
 

@@ -1,6 +1,7 @@
 """Seeded random clean records that meet every rule of the format."""
 
 import json
+import os
 import random
 
 WORDS = [
@@ -129,3 +130,18 @@ def trees_of(rows, model, **options):
         job.render(prepared, Notes())
         trees.append(build_tree(prepared.steps))
     return trees
+
+
+def process_id(number, record, notes):
+    """Work for `stream.process` that tells where it ran."""
+    return os.getpid()
+
+
+def chat_record(*texts):
+    """User and model messages in turn."""
+    return {"messages": [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]}
+
+
+def requests_of(*texts):
+    """The log of one conversation: a record for each request."""
+    return [chat_record(*texts[:end]) for end in range(2, len(texts) + 1, 2)]

@@ -10,8 +10,10 @@ __lazy_modules__ = [
 ]
 
 import json
+import shutil
 from dataclasses import asdict
 
+import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -19,7 +21,7 @@ from peft import LoraConfig, get_peft_model
 from gemma4_ft.model.adapters import add_adapters, save_adapter
 from gemma4_ft.model.quantization import bitsandbytes
 from gemma4_ft.pipeline.job import THINKING
-from gemma4_ft.recipe.run import Run
+from gemma4_ft.recipe.run import Run, TrainedSteps
 from gemma4_ft.recipe.schema import make_recipe
 from gemma4_ft.train.job import train_recipe
 from tests.support.conversations import write_jsonl
@@ -67,7 +69,8 @@ def random_run(tmp_path):
         source = {"name": settings.data[0].path, "fingerprint": "f00d", "weight": 1, "conversations": 5}
         source["counts"] = {THINKING: 5} if settings.format.thinking == "on" else {}
         source |= {"trained_tokens": {"answer": 9}, "format": asdict(settings.format)}
-        run.begin(settings, {"data": [source], "eval_data": []}, overwrite=True)
+        shutil.rmtree(run.folder, ignore_errors=True)
+        run.begin(settings, {"data": [source], "eval_data": []}, TrainedSteps(np.zeros(0, np.uint64)))
         run.metrics.write_text(json.dumps({"step": 1, "loss": 1.0}) + "\n")
         save_adapter(randomize_adapters(model), run.adapter)
         return run, model.eval()

@@ -4,18 +4,23 @@ import errno
 import multiprocessing
 import os
 import random
+import re
+import shutil
 import signal
 import sys
 import time
+from contextlib import redirect_stderr
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from gemma4_ft import Gemma4Error, Gemma4Trainer, train_recipe
+from gemma4_ft import Gemma4Error, Gemma4Trainer, evaluate_run, train_recipe
+from gemma4_ft.model.adapters import ADAPTER_FILE
 from gemma4_ft.recipe.run import Run
+from gemma4_ft.train.callbacks import Progress
 from tests.support.conversations import records, write_jsonl
-from tests.support.models import relative_error
+from tests.support.models import randomize_adapters, relative_error
 from tests.support.runs import learned, write_recipe
 
 
@@ -132,3 +137,93 @@ def test_a_full_disk_or_device_gives_a_remedy_and_no_partial_checkpoint(
     result = cli("train", write_recipe(tmp_path))
     assert (result.exit_code, remedy in result.stderr) == (1, True)
     assert not list((tmp_path / "run").rglob("checkpoint-*"))
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [("optimizer.pt", "gone"), ("optimizer.pt", "cut"), ("trainer_state.json", "cut"), (ADAPTER_FILE, "flipped")],
+)
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(cli, job, tmp_path, name, damage):
+    (recipe, whole), run = job, shutil.copytree(job[1].folder, tmp_path / "run")
+    shutil.rmtree(run / "adapter")
+    file = run / "checkpoint-14" / name
+    content = file.read_bytes()
+    file.unlink()
+    if damage != "gone":
+        file.write_bytes(content[:200] if damage == "cut" else content[:-1] + bytes([content[-1] ^ 1]))
+    said = cli("train", recipe, f"output={run}").stderr
+    assert f"checkpoint-14 is skipped, since its {name}" in said and f"Continuing from {run}/checkpoint-13" in said
+    assert_same(run, whole)
+
+
+def test_ctrl_c_saves_though_it_has_closed_the_pipe_of_the_output(job, tmp_path, monkeypatch):
+    (reading, writing), step = os.pipe(), Gemma4Trainer.training_step
+
+    def interrupted(self, *arguments):
+        if self.state.global_step == 2:
+            os.close(reading)
+            os.kill(os.getpid(), signal.SIGINT)
+            self.pop_callback(Progress)
+            self.add_callback(progress := Progress())
+            progress.on_train_begin(None, self.state, None)  # so that a line is due
+        return step(self, *arguments)
+
+    monkeypatch.setattr(Gemma4Trainer, "training_step", interrupted)
+    with os.fdopen(writing, "w") as pipe, redirect_stderr(pipe), pytest.raises(Gemma4Error, match="saved after"):
+        train_recipe(job[0], [f"output={tmp_path}", "trainer.save_steps=100"])
+    assert [path.name for path in Run(tmp_path).checkpoints()] == ["checkpoint-3"]
+
+
+def test_an_overwritten_run_stays_whole_until_its_successor_is(cli, tmp_path, monkeypatch):
+    def content():
+        return {path: path.read_bytes() for path in [*run.folder.glob("*.*"), *run.adapter.iterdir()]}
+
+    def interrupted(self, *arguments):
+        if self.state.global_step == 0:
+            os.kill(os.getpid(), signal.SIGINT)
+        return step(self, *arguments)
+
+    recipe, step = write_recipe(tmp_path), Gemma4Trainer.training_step
+    run, command = train_recipe(recipe), ("train", recipe, "trainer.max_steps=2", "--overwrite")
+    for folder in (run.folder, run.adapter):
+        (folder / "notes.txt").write_text("mine")
+    before, first = content(), learned(run.folder)
+    monkeypatch.setattr(Gemma4Trainer, "training_step", interrupted)
+    assert cli(*command).exit_code == 1
+    assert content() == before
+    assert "overwriting/checkpoint-1" in cli(*command).stderr
+    assert relative_error(learned(run.folder), first) > 0.01
+    assert (run.recipe.trainer["max_steps"], run.history()[-1]["step"], run.checkpoints()[-1].name) == (
+        2,
+        2,
+        "checkpoint-2",
+    )
+    assert [(folder / "notes.txt").read_text() for folder in (run.folder, run.adapter)] == ["mine", "mine"]
+    assert not (run.folder / "overwriting").exists()
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [["max_steps=0"], ["learning_rate=0"], ["num_train_epochs=0"], ["max_steps=1", "warmup_steps=5"]],
+    ids=" ".join,
+)
+def test_no_run_succeeds_with_an_untrained_adapter(cli, tmp_path, overrides):
+    result = cli("train", write_recipe(tmp_path), *(f"trainer.{override}" for override in overrides))
+    assert result.exit_code and not Run(tmp_path / "run").finished
+
+
+def test_the_reported_loss_is_that_of_the_best_adapter_when_that_is_kept(cli, tmp_path, monkeypatch):
+    step = Gemma4Trainer.training_step
+
+    def ruined_at_the_end(self, model, *arguments):
+        if self.state.global_step == 2:
+            randomize_adapters(model)
+        return step(self, model, *arguments)
+
+    monkeypatch.setattr(Gemma4Trainer, "training_step", ruined_at_the_end)
+    trainer = {"max_steps": 3, "eval_steps": 1, "save_steps": 1, "load_best_model_at_end": True}
+    said = cli("train", write_recipe(tmp_path, 9, trainer, eval_data=0.3, format={"call_text": "keep"})).stdout
+    kinds = evaluate_run(tmp_path / "run", base=False, max_new_tokens=1).models["tuned"].losses.values()
+    loss = sum(kind["loss"] * kind["tokens"] for kind in kinds) / sum(kind["tokens"] for kind in kinds)
+    assert float(re.search(r"(\S+) after", said)[1]) == pytest.approx(loss, abs=1e-3)
+    assert abs(Run(tmp_path / "run").history()[-1]["eval_loss"] - loss) > 0.01
