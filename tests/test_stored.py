@@ -6,11 +6,13 @@ Never write those files again. A new version gets a new folder, from the command
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from datasets import load_dataset
 
-from gemma4_ft import Gemma4Error, train_recipe
+from gemma4_ft import Gemma4Error, plan_recipe, train_recipe
+from gemma4_ft.encode import store
 from gemma4_ft.recipe import run
 from tests.support.models import relative_error
 from tests.support.runs import learned
@@ -18,15 +20,28 @@ from tests.support.runs import learned
 STORED = Path(__file__).parent / "stored"
 
 
-@pytest.fixture(autouse=True, params=[1])
+@pytest.fixture(autouse=True, params=range(1, max(store.FORMAT_VERSION, run.FORMAT_VERSION) + 1))
 def release(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(STORED / str(request.param), tmp_path / "project"))
 
 
 @pytest.mark.parametrize("data", ["data.jsonl", "tokens", "tree"])
 def test_stored_data_and_its_recipe_train_the_stored_adapter(data):
-    again = train_recipe("run/recipe.yaml", [f"data={data}", "output=again"])
+    """On the rows of the stored run, since a new run may hold out others."""
+    held_out = run.Run("run").record["eval_data"][0]["records"]
+    (trees,) = plan_recipe("run/recipe.yaml", [f"data={data}", "eval_data=null"]).train
+    rows = [row for row, record in enumerate(trees.column("record")) if record not in held_out]
+    with patch("gemma4_ft.recipe.run_data.load_trees", return_value=trees.select(rows)):
+        again = train_recipe("run/recipe.yaml", ["eval_data=null", "output=again"])
     assert relative_error(learned(again.folder), learned(Path("run"))) < 1e-3
+
+
+@pytest.mark.parametrize("release", [2], indirect=True)
+@pytest.mark.parametrize("data", ["data.jsonl", "tokens", "tree"])
+def test_the_hashes_that_decide_the_split_never_change(release, data):
+    overview, stored = plan_recipe("run/recipe.yaml", [f"data={data}"]), run.Run("run")
+    assert overview.held_out[0].column("record").tolist() == stored.record["eval_data"][0]["records"]
+    assert stored.trained_steps.has(overview.train[0].step_keys()).all()
 
 
 def test_stored_tokens_open_in_datasets_and_pass_the_audit(cli):

@@ -19,8 +19,9 @@ from gemma4_ft.encode.checkpoint import Checkpoint
 from gemma4_ft.errors import Gemma4Error, UsageError
 from gemma4_ft.files import atomic
 from gemma4_ft.model.adapters import load_adapter_weights, save_adapter
+from gemma4_ft.model.device import Device
 from gemma4_ft.model.fingerprint import Base
-from gemma4_ft.model.loading import load_model
+from gemma4_ft.model.loading import load_unconverted
 from gemma4_ft.model.placement import place
 from gemma4_ft.recipe.checkpoints import last_whole, saving, step_of
 from gemma4_ft.recipe.presets import load_recipe
@@ -43,7 +44,8 @@ def plan_recipe(recipe: Recipe | str | Path, overrides: Sequence[str] = ()) -> O
     """Convert the data and plan the memory. No weights are needed, and the output folder is not touched."""
     recipe = recipe if isinstance(recipe, Recipe) else load_recipe(recipe, overrides)
     args = _arguments(recipe)
-    return _overview(*_inputs(recipe, args, continued=None), args)
+    recipe, checkpoint = _settled(recipe, continued=None)
+    return _overview(recipe, checkpoint, _data(recipe, checkpoint, args, continued=None), args, dry_run=True)
 
 
 def train_recipe(recipe: Recipe | str | Path, overrides: Sequence[str] = (), overwrite: bool = False) -> Run:
@@ -52,8 +54,12 @@ def train_recipe(recipe: Recipe | str | Path, overrides: Sequence[str] = (), ove
     run, args = Run(recipe.output), _arguments(recipe)
     run.check_folder(start_folder(recipe))
     continued = run.record if run.has_work and not overwrite else None
-    recipe, base_checkpoint, data = _inputs(recipe, args, continued)
-    overview = _overview(recipe, base_checkpoint, data, args)
+    recipe, base_checkpoint = _settled(recipe, continued)
+    device, cpu_asked = Device.of(args.device), recipe.device == "cpu" or bool(recipe.trainer.get("use_cpu"))
+    device.require_for_training(base_checkpoint, cpu_asked, "set device=cpu")
+    device.avoid_fragmentation()
+    data = _data(recipe, base_checkpoint, args, continued)
+    overview = _overview(recipe, base_checkpoint, data, args, dry_run=False)
     say = _speaker(args)
     say("\n".join(overview.lines()), sys.stderr)
     if not overview.fits:
@@ -71,8 +77,8 @@ def train_recipe(recipe: Recipe | str | Path, overrides: Sequence[str] = (), ove
                 _train(model, overview, args, place, checkpoint, base)
         except torch.OutOfMemoryError as error:
             raise Gemma4Error(
-                f"The device ran out of memory. Run the same command with memory.token_budget="
-                f"{max(overview.plan.budget // 2, 16)}, or a lower memory.limit: it continues from the last checkpoint."
+                "The device ran out of memory. Free it of other programs, or set a lower memory.limit: the same"
+                " command continues from the last checkpoint. A new run needs less with quantize=4bit."
             ) from error
         if args.process_index == 0:
             run.finish_overwriting()
@@ -94,7 +100,7 @@ def _arguments(recipe: Recipe) -> SFTConfig:
     defaults: dict[str, Any] = {
         **RECIPE_DEFAULTS,
         "eval_strategy": "no" if recipe.eval_data is None else "steps",
-        "use_cpu": not torch.cuda.is_available(),
+        "use_cpu": recipe.device == "cpu" or not torch.cuda.is_available(),
     }
     if recipe.trainer.get("load_best_model_at_end"):  # only an adapter that was saved can be kept
         defaults["save_steps"] = recipe.trainer.get("eval_steps", defaults["eval_steps"])
@@ -112,26 +118,39 @@ def _speaker(args: SFTConfig) -> Callable[..., None]:
     return say
 
 
-def _inputs(recipe: Recipe, args: SFTConfig, continued: Json) -> tuple[Recipe, Checkpoint, RunData]:
-    """The recipe with its defaults settled, the base model and the data. A `continued` run keeps what it began with."""
-    first_format = continued if continued and continued["format_version"] == 1 else None
-    recipe = recipe.model_copy(update={"format": recipe.format.settled("keep" if first_format else "both")})
-    start = start_folder(recipe)
-    earlier = Run.around(start) if start else None
-    records = [continued, earlier and earlier.record]
-    same_model = [record for record in records if record and record["recipe"]["model"] == recipe.model]
-    checkpoint = Checkpoint(recipe.model, same_model[0].get("base", {}).get("revision") if same_model else None)
+def _settled(recipe: Recipe, continued: Json) -> tuple[Recipe, Checkpoint]:
+    """The recipe with its defaults settled, and the base model. A `continued` run keeps those that it began with."""
+    call_text: Any = "keep" if _of_first_format(continued) else "both"
+    recipe = recipe.model_copy(update={"format": recipe.format.settled(call_text)})
+    earlier = _earlier_run(recipe)
+    for record in (continued, earlier and earlier.record):
+        if record and "base" in record and record["recipe"]["model"] == recipe.model:
+            return recipe, Checkpoint(recipe.model, record["base"]["revision"])
+    return recipe, Checkpoint(recipe.model)
 
+
+def _data(recipe: Recipe, checkpoint: Checkpoint, args: SFTConfig, continued: Json) -> RunData:
+    earlier = _earlier_run(recipe)
     trained_before = steps_trained_by(earlier, checkpoint) if earlier else None
-    if start and trained_before is None and recipe.eval_data is not None:
-        warning = f"warning: What {start} was trained on is not known, so it may have seen the held-out data."
-        _speaker(args)(warning, sys.stderr)
+    if recipe.lora.start_from and trained_before is None and recipe.eval_data is not None:
+        unknown = f"What {recipe.lora.start_from} was trained on is not known, so it may have seen the held-out data."
+        _speaker(args)(f"warning: {unknown}", sys.stderr)
     report = partial(print_summary, to_stderr=True, with_account=False)
-    return recipe, checkpoint, load_data(recipe, checkpoint, report, launch_id(), first_format, trained_before)
+    return load_data(recipe, checkpoint, report, launch_id(), _of_first_format(continued), trained_before)
 
 
-def _overview(recipe: Recipe, checkpoint: Checkpoint, data: RunData, args: SFTConfig) -> Overview:
-    return Overview.of(recipe, checkpoint, data.train, data.held_out, args.device, args.world_size)
+def _of_first_format(record: Json) -> Json:
+    return record if record and record["format_version"] == 1 else None
+
+
+def _earlier_run(recipe: Recipe) -> Run | None:
+    """The run that `lora.start_from` names or lies in."""
+    start = start_folder(recipe)
+    return Run.around(start) if start else None
+
+
+def _overview(recipe: Recipe, checkpoint: Checkpoint, data: RunData, args: SFTConfig, dry_run: bool) -> Overview:
+    return Overview.of(recipe, checkpoint, data.train, data.held_out, args.device, args.world_size, dry_run=dry_run)
 
 
 def _scored(overview: Overview) -> list[Trees]:
@@ -188,12 +207,13 @@ def _where_to_continue(place: Run, run: Run, speak: Callable[..., None]) -> Path
 
 def _model(overview: Overview, args: SFTConfig, adapter: Path | None) -> Any:
     recipe = overview.recipe
-    model = load_model(overview.checkpoint, overview.dtype, overview.towers)
+    model = load_unconverted(overview.checkpoint, overview.dtype, overview.towers)
     set_seed(args.seed)
     model = adapt(model, recipe)
     if adapter:
         load_adapter_weights(model, adapter)
-    place(model, args.device, bool(recipe.quantize), shard=recipe.parallel == "fsdp2" and args.world_size > 1)
+    shard = recipe.parallel == "fsdp2" and args.world_size > 1
+    place(model, args.device, bool(recipe.quantize), shard=shard, dtype=overview.dtype)
     return model
 
 
@@ -236,12 +256,15 @@ def _train(model: Any, overview: Overview, args: SFTConfig, run: Run, checkpoint
     if held_out and not best and trainer.state.global_step not in evaluated:
         trainer.evaluate()
     if args.should_save:
+        verdict = trainer.runner.verdict
         if best:
             run.keep(step_of(best))
         with atomic(run.adapter) as folder, saving(folder):
             save_adapter(model, folder)
             base.save(folder)
-            write_curves(run.folder / "report.html", run.history(), list(overview.lines()))
+            write_curves(
+                run.folder / "report.html", run.history(), [*overview.lines(), *(verdict.lines() if verdict else [])]
+            )
     trainer.accelerator.wait_for_everyone()
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from peft import LoraConfig
 from torch.nn.functional import cross_entropy
 
 from gemma4_ft import Gemma4Error
@@ -17,6 +18,7 @@ from gemma4_ft.evaluate.cases import load_cases
 from gemma4_ft.evaluate.evaluation import evaluate_run
 from gemma4_ft.evaluate.local import losses_by_kind
 from gemma4_ft.format.options import Author
+from gemma4_ft.model.adapters import add_adapters
 from gemma4_ft.model.served import Served, open_model
 from tests.support.conversations import chat_record, read_jsonl, records, write_jsonl
 from tests.support.models import load_plain
@@ -75,7 +77,9 @@ def test_a_model_that_has_learnt_the_task_scores_near_all_and_an_untrained_one_n
 @torch.no_grad()
 def test_the_loss_of_each_kind_is_that_of_one_plain_sequence_per_step(checkpoint, random_run, tmp_path):
     run, model = random_run(checkpoint("tiny"))
-    cases = load_cases(open_model(run), write_jsonl(tmp_path / "data.jsonl", records(4, seed=1)))
+    cases = load_cases(
+        open_model(run), write_jsonl(tmp_path / "data.jsonl", records(4, seed=1)), changes={"call_text": "keep"}
+    )
     losses, marks = [], []
     for tree in map(build_tree, cases.trained):
         for _, ids, authors in tree.sequences():
@@ -231,6 +235,9 @@ def test_steps_that_were_trained_on_are_left_out_of_any_data_and_counted(cli, le
 def test_the_base_side_is_the_model_without_any_adapter_those_of_experts_too(checkpoint, random_run):
     base, data = checkpoint("26B-A4B"), [chat_record("the wind", "go to the port")]
     both = evaluate_run(random_run(base, experts=True, recipe={"precision": "fp32"})[0], data, max_new_tokens=1).models
-    plain = losses_by_kind(load_plain(base), load_cases(Served(Checkpoint(base)), data).trained)
+    # A new adapter changes nothing.
+    plain = losses_by_kind(
+        add_adapters(load_plain(base), LoraConfig()), load_cases(Served(Checkpoint(base)), data).trained
+    )
     assert both["base"].losses["answer"]["loss"] == pytest.approx(plain["answer"]["loss"], rel=1e-4)
     assert both["tuned"].losses["answer"]["loss"] != pytest.approx(plain["answer"]["loss"], rel=1e-3)

@@ -124,7 +124,7 @@ def test_a_folder_of_other_files_is_left_alone(cli, tmp_path):
     [
         ("_save_optimizer_and_scheduler", OSError(errno.ENOSPC, "No space left on device"), "Free some space"),
         ("_save_optimizer_and_scheduler", RuntimeError("unexpected pos 704 vs 598"), "Free some space"),
-        ("training_step", torch.OutOfMemoryError("CUDA out of memory"), "memory.token_budget="),
+        ("training_step", torch.OutOfMemoryError("CUDA out of memory"), "memory.limit"),
     ],
 )
 def test_a_full_disk_or_device_gives_a_remedy_and_no_partial_checkpoint(
