@@ -38,7 +38,7 @@ def test_eval_and_a_run_that_starts_from_it_leave_out_the_steps_that_it_trained(
     trained = {each.get("content") for n, row in enumerate(rows[:9]) if n not in held_out for each in row["messages"]}
     cases = load_cases(open_model("run"), "log.jsonl")
     assert cases.trained_on and cases.steps and not trained & {case.expected.text for case in cases.steps}
-    overview = plan_recipe("recipe.yaml", ["lora.start_from=run", "output=next", "eval_data=0.5"])
+    overview = plan_recipe("recipe.yaml", ["lora.start_from=run", "output=next", "eval_data=0.7"])
     assert "were trained on are left out" in "".join(overview.lines())
 
 
