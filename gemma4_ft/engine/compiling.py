@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 # The first call is a small one. These keep the compiler from tuning its kernels to that.
-_OPTIONS: dict[str, Any] = {"cpp.dynamic_threads": True, "split_reductions": False}
+OPTIONS: dict[str, Any] = {"cpp.dynamic_threads": True, "split_reductions": False}
 _MOST_GRAPHS = 256  # of one function: each kind of layer of each model in this process has its own
 
 
@@ -22,7 +22,7 @@ def graph_of(function: Callable[..., Any]) -> Callable[..., Any]:
     """Only the dimensions that the caller marks are dynamic."""
     settings = torch._dynamo.config
     settings.recompile_limit = max(settings.recompile_limit, _MOST_GRAPHS)
-    return torch.compile(function, dynamic=False, fullgraph=True, options=_OPTIONS)
+    return torch.compile(function, dynamic=False, fullgraph=True, options=OPTIONS)
 
 
 def mark_dynamic(tensor: Tensor, *dimensions: int) -> None:
