@@ -8,8 +8,9 @@ from typing import Any
 
 import psutil
 import torch
-from benchmarks.sides import Row, Timing, time_trl
 from transformers import PreTrainedModel
+
+from gemma4_ft.check.timing import Row, Timing, device_of, time_trl
 
 Batching = tuple[int, bool]
 """Rows at a time, and whether they are packed."""
@@ -32,7 +33,7 @@ def tokens(rows: Sequence[Row]) -> int:
 
 class Baseline:
     def __init__(self, model: Any, tokenizer: Any, warm_up: Row, patience: float = 0) -> None:
-        self.model, self.tokenizer, self.warm_up, self.on_gpu = model, tokenizer, [warm_up], torch.cuda.is_available()
+        self.model, self.tokenizer, self.warm_up, self.on_gpu = model, tokenizer, [warm_up], not device_of(model).is_cpu
         self.patience, self._bytes_per_token = patience, 0.0
         if not self.on_gpu:  # a CPU cannot catch running out of memory, so the need is measured on a short row
             short, long = (

@@ -3,28 +3,32 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
-from statistics import fmean
-from tempfile import mkdtemp
+from statistics import median
+from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any
 
 import numpy as np
-import torch
 from datasets import Dataset
 from peft import LoraConfig
 from transformers import PrinterCallback, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 from trl.chat_template_utils import get_training_chat_template
 
-from benchmarks.common import clock, peak_memory, release_memory, scratch
-from gemma4_ft import FormatOptions, Gemma4Trainer, MemoryOptions
+from gemma4_ft.check.meters import clock, compiled_graphs, peak_memory, release_memory
 from gemma4_ft.encode import store
 from gemma4_ft.encode.tree import MASKED, Tree, build_tree
 from gemma4_ft.findings import Notes
+from gemma4_ft.format.options import FormatOptions
 from gemma4_ft.model.adapters import add_adapters
+from gemma4_ft.model.device import Device
+from gemma4_ft.model.structure import base_model
 from gemma4_ft.pipeline.job import Job
-from gemma4_ft.recipe.data import Trees
-from gemma4_ft.train.batching import plan_loader
+from gemma4_ft.recipe.memory_options import MemoryOptions
+from gemma4_ft.recipe.trees import Trees
+from gemma4_ft.train.batching import tree_loader
+from gemma4_ft.train.trainer import Gemma4Trainer
 
 Row = dict[str, list[int]]
 
@@ -32,38 +36,50 @@ Row = dict[str, list[int]]
 @dataclass(frozen=True)
 class Timing:
     seconds: float
-    """The mean of the optimizer steps after the first, which warms up."""
+    """The median of the optimizer steps after the first, which warms up."""
     start_up: float
     """From the trainer's constructor to the end of the first optimizer step."""
     peak: int
     losses: list[float]
+    compiled_later: int
+    """Graphs that were compiled after the first optimizer step."""
 
 
 class _Stopwatch(TrainerCallback):
-    def __init__(self) -> None:
-        self.marks = [clock()]
+    def __init__(self, device: Device) -> None:
+        self.device, self.marks = device, [clock(device)]
+        self.graphs: list[int] = []
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
-        self.marks.append(clock())
+        self.marks.append(clock(self.device))
+        self.graphs.append(compiled_graphs())
 
     def run(self, trainer: Any) -> Timing:
         trainer.add_callback(self)
         trainer.remove_callback(PrinterCallback)
-        with peak_memory() as peak:
+        with peak_memory(self.device) as peak:
             trainer.train()
         first, *rest = np.diff(self.marks).tolist()
         losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-        return Timing(fmean(rest), first, peak.bytes, losses)
+        return Timing(median(rest), first, peak.bytes, losses, self.graphs[-1] - self.graphs[0])
+
+
+def device_of(model: Any) -> Device:
+    return Device.of(base_model(model).lm_head.weight.device)
+
+
+@cache
+def _scratch() -> TemporaryDirectory[str]:
+    return TemporaryDirectory()
 
 
 def with_adapters(model: Any) -> Any:
     return add_adapters(model, LoraConfig(r=16, lora_alpha=32))
 
 
-def arguments(steps: int, **settings: Any) -> SFTConfig:
-    quiet = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True, "logging_steps": 1}
-    cpu = not torch.cuda.is_available()
-    return SFTConfig(str(scratch() / "run"), max_steps=steps, learning_rate=1e-5, use_cpu=cpu, **quiet, **settings)
+def arguments(device: Device, optimizer_steps: int, **settings: Any) -> SFTConfig:
+    settings |= {"report_to": "none", "save_strategy": "no", "disable_tqdm": True, "logging_steps": 1}
+    return SFTConfig(_scratch().name, max_steps=optimizer_steps, learning_rate=1e-5, use_cpu=device.is_cpu, **settings)
 
 
 def trees_of(
@@ -121,13 +137,21 @@ def time_ours(
         def get_train_dataloader(self) -> Any:
             ends = np.cumsum([len(step) for step in steps]).tolist()
             batches = [list(range(end - len(step), end)) for end, step in zip(ends, steps, strict=True)]
-            return plan_loader(self.train_dataset, batches, self.layout, self._processor)
+            return tree_loader(self.train_dataset, batches)
+
+        def _say(self, text: str) -> None:
+            pass
 
     data = _as_data([tree for step in steps for tree in step])
     with restored(model):
-        stopwatch = _Stopwatch()
+        stopwatch = _Stopwatch(device_of(model))
         trainer = InOrder(
-            model, arguments(len(steps)), train_dataset=data, processing_class=tokenizer, memory=memory, **settings
+            model,
+            arguments(device_of(model), len(steps), bf16=False),
+            train_dataset=data,
+            processing_class=tokenizer,
+            memory=memory,
+            **settings,
         )
         return stopwatch.run(trainer), trainer
 
@@ -158,8 +182,9 @@ def time_trl(
     # An epoch is one optimizer step, with room for more batches than any real one has.
     most = max(len(step) for step in steps) + 1
     args = arguments(
+        device_of(model),
         len(steps),
-        bf16=True,
+        bf16=device_of(model).has_bf16,
         max_length=None,
         per_device_train_batch_size=batch,
         gradient_accumulation_steps=most,
@@ -172,12 +197,12 @@ def time_trl(
     )
     data = Dataset.from_list([{"input_ids": [0], "labels": [0]}] * most * batch)
     with restored(model):
-        stopwatch = _Stopwatch()
+        stopwatch = _Stopwatch(device_of(model))
         return stopwatch.run(InOrder(model, args, train_dataset=data, processing_class=tokenizer))
 
 
 def _as_data(trees: Sequence[Tree]) -> Any:
-    folder = Path(mkdtemp(dir=scratch())) / "trees"
+    folder = Path(mkdtemp(dir=_scratch().name)) / "trees"
     writer = store.TableWriter(folder, "tree")
     for number, tree in enumerate(trees):
         writer.write(store.tree_rows(number, tree))

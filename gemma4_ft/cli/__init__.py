@@ -11,8 +11,9 @@ from gemma4_ft.errors import Gemma4Error
 from gemma4_ft.pipeline.summary import InvalidData
 from gemma4_ft.report.findings import print_summary
 from gemma4_ft.report.text import printable
+from gemma4_ft.version import VERSION
 
-_COMMANDS = ("validate", "convert", "inspect", "train", "eval", "chat", "export")
+_COMMANDS = ("validate", "convert", "inspect", "train", "check", "eval", "chat", "export")
 
 
 class _Commands(click.Group):
@@ -42,6 +43,6 @@ class _Commands(click.Group):
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
-@click.version_option(package_name="gemma4-ft")
+@click.version_option(VERSION, prog_name="gemma4-ft")
 def main() -> None:
     """Validate, convert and train chat and tool data for Gemma 4."""

@@ -14,6 +14,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from peft import LoraConfig, PeftModel
+
 from gemma4_ft.engine import head
 from gemma4_ft.engine.paths import FastPaths, sdpa_pairs
 from gemma4_ft.engine.plan.cuts import repeat_limit
@@ -90,7 +92,8 @@ class Footprint:
         self._pace = _CPU if device.is_cpu else _GPU
         self._sdpa_pairs = sdpa_pairs(device, decoder)
         self._towers = TowerFootprint(base, self.media, self.value_bytes)
-        self._lora, self._adapted_experts = model.active_peft_config, has_expert_adapters(model)
+        self._lora = model.active_peft_config if isinstance(model, PeftModel) else LoraConfig(r=0)
+        self._adapted_experts = has_expert_adapters(model)
         self.layers = [self._layer(index, layer) for index, layer in enumerate(decoder.layers)]
         # Compiled kernels index with int32, and a tensor beyond that would make the compiler start again.
         self._most_tokens = (2**31 - 1) // max(2 * layer.mlp.intermediate_size for layer in decoder.layers)

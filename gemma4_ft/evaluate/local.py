@@ -27,6 +27,7 @@ from gemma4_ft.model.served import Served
 from gemma4_ft.model.structure import base_model
 from gemma4_ft.model.tuned import load_tuned
 from gemma4_ft.recipe.memory_options import MemoryOptions
+from gemma4_ft.train.supervised import token_weights
 
 _TOGETHER = 64  # conversations in one plan
 _WRITTEN = (Author.THOUGHT, Author.ANSWER, Author.CALL)
@@ -46,9 +47,11 @@ def run_models(
     """The name, replies and losses of each model."""
     model, tokenizer = load_tuned(served, quantize), served.checkpoint.tokenizer
     prompts = [case.prompt for case in cases.steps]
-    for name in ("base", "tuned") if base else ("tuned",):
+    names = ["base"] if base or served.adapter is None else []
+    names += ["tuned"] if served.adapter else []
+    for name in names:
         try:
-            with model.disable_adapter() if name == "base" else nullcontext():
+            with model.disable_adapter() if name == "base" and served.adapter else nullcontext():
                 losses = losses_by_kind(model, cases.trained)
                 completions = Generator(model, tokenizer, batch_size=batch_size).complete(prompts, limits, on_done)
         except torch.OutOfMemoryError as error:
@@ -74,10 +77,11 @@ def losses_by_kind(model: Any, conversations: list[list[MarkedStep]]) -> dict[st
         trees = [build_tree([_all_written(step) for step in steps]) for steps in together]
         authors = np.concatenate([tree.trained[tree.trained > 0] for tree in trees])
         log_probs = engine.log_probs(plan_batch(trees, layout)).cpu().numpy()
-        totals -= np.bincount(authors, log_probs, len(Author))
-        tokens += np.bincount(authors, minlength=len(Author))
+        weights = token_weights(trees)
+        totals -= np.bincount(authors, weights * log_probs, len(Author))
+        tokens += np.bincount(authors, weights, len(Author))
     return {
-        author.name.lower(): {"loss": float(totals[author] / tokens[author]), "tokens": int(tokens[author])}
+        author.name.lower(): {"loss": float(totals[author] / tokens[author]), "tokens": round(tokens[author])}
         for author in _WRITTEN
         if tokens[author]
     }

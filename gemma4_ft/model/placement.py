@@ -127,9 +127,9 @@ def _quantize(layer: Any, device: torch.device, dtype: torch.dtype | None) -> No
             with torch.device("meta"):
                 module = bnb.nn.Linear4bit(*weight.shape[::-1], bias=False, compute_dtype=compute_dtype, **settings)
             layer.set_submodule(path, module)
-        packed = bnb.nn.Params4bit(weight.flatten(0, -2), requires_grad=False, **settings).to(device)
-        packed.quant_state.dtype = compute_dtype  # what it unpacks to
-        setattr(module, name, packed)
+        values, state = bnb.functional.quantize_4bit(weight.flatten(0, -2).to(device), **settings)
+        state.dtype = compute_dtype  # what it unpacks to
+        setattr(module, name, bnb.nn.Params4bit(values, False, state, bnb_quantized=True, **settings))
     if hasattr(layer, "experts"):
         layer.experts.forward = partial(experts.experts_forward, layer.experts)
 

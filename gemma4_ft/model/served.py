@@ -63,10 +63,6 @@ class Served:
     def options(self) -> FormatOptions:
         return self.formats[0]
 
-    @property
-    def recipe(self) -> "Served":
-        return self
-
     def check_weights(self) -> None:
         """Fetch the base's weights, and raise if the adapter says that it was trained on others."""
         if self.adapter and (recorded := Base.of_adapter(self.adapter)):

@@ -49,11 +49,6 @@ class _TreeRows(torch.utils.data.Dataset[Tree]):
         return tree_of(self.table[index])
 
 
-def trees_in(table: Dataset) -> Iterator[Tree]:
-    rows = _TreeRows(table)
-    return (rows[index] for index in range(len(rows)))
-
-
 def tree_loader(table: Dataset, batches: Batches | list[list[int]]) -> DataLoader[Tree]:
     """One item is the trees of one batch. Its own generator leaves the global one undisturbed."""
     return DataLoader(_TreeRows(table), batch_sampler=batches, collate_fn=list, generator=torch.Generator())

@@ -23,7 +23,7 @@ from gemma4_ft.recipe.memory_options import MemoryOptions
 from gemma4_ft.recipe.schema import Recipe
 from gemma4_ft.recipe.stored_media import longest_media
 from gemma4_ft.train.arguments import RECIPE_DEFAULTS
-from gemma4_ft.train.batching import epoch_size, trees_in
+from gemma4_ft.train.batching import epoch_size
 from gemma4_ft.train.job_data import data_lines, data_warnings
 
 
@@ -158,7 +158,7 @@ class Overview:
 
     def _dropping(self, length: int) -> str | None:
         """The advice to drop longer steps, with its price. It is no advice if most of the data would go."""
-        lengths = [step.length for part in self.train for tree in trees_in(part.table) for step in tree.steps]
+        lengths = [step.length for part in self.train for tree in part.trees() for step in tree.steps]
         dropped = sum(each > length for each in lengths)
         if 2 * dropped > len(lengths):
             return None

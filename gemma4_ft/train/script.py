@@ -65,7 +65,7 @@ def with_adapters(model: Any, config: LoraConfig | None, seed: int) -> Any:
         raise UsageError("The model is in fp16, in which Gemma 4 overflows. Load it in bfloat16 or float32.")
     if not isinstance(model, PeftModel):
         torch.manual_seed(seed)
-        return add_adapters(model, config or LoraConfig(r=16, lora_alpha=32))
+        return add_adapters(model, config)
     if config is not None:
         raise UsageError("The model has an adapter already. Leave peft_config out.")
     check_config(model.active_peft_config)

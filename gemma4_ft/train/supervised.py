@@ -13,9 +13,7 @@ from gemma4_ft.engine.plan.passes import BatchPlan
 def token_weights(trees: Sequence[Tree]) -> np.ndarray:
     """What each trained token counts for: the weight of its step."""
     steps = [(step, tree.trained[own]) for tree in trees for step, own in tree.branches()]
-    return np.repeat(
-        [getattr(step, "weight", 1.0) for step, _ in steps], [np.count_nonzero(marks) for _, marks in steps]
-    )
+    return np.repeat([step.weight for step, _ in steps], [np.count_nonzero(marks) for _, marks in steps])
 
 
 def backward(engine: Engine, plan: BatchPlan, trees: Sequence[Tree]) -> Tensor:

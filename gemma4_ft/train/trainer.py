@@ -1,19 +1,16 @@
 """TRL's `SFTTrainer` on prefix trees. Callbacks, schedulers, loggers and checkpoints work as they do there."""
 
-import sys
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from functools import partial
 from itertools import batched
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 import torch
-from datasets import Dataset
 from peft import LoraConfig
 from torch import Tensor, nn
 from transformers import AutoTokenizer
@@ -30,24 +27,24 @@ from gemma4_ft.model.placement import place
 from gemma4_ft.model.processor import Processor
 from gemma4_ft.model.structure import is_sharded
 from gemma4_ft.read import ReadOptions
-from gemma4_ft.recipe.data import Trees, join, load_trees, longest_step
+from gemma4_ft.recipe.data import join, longest_step
 from gemma4_ft.recipe.memory_options import MemoryOptions
-from gemma4_ft.recipe.source import Source
 from gemma4_ft.recipe.stored_media import longest_media
-from gemma4_ft.report.findings import print_summary
 from gemma4_ft.report.text import printable
 from gemma4_ft.train import supervised
-from gemma4_ft.train.arguments import for_tree_training
-from gemma4_ft.train.batching import Batches, tree_loader, trees_in
-from gemma4_ft.train.ranks import copy_from_first_rank, launch_id
+from gemma4_ft.train.arguments import check_asks_for_lora, for_tree_training
+from gemma4_ft.train.batching import Batches, tree_loader
+from gemma4_ft.train.callbacks import tell
+from gemma4_ft.train.hub import AdapterUploads
+from gemma4_ft.train.ranks import copy_from_first_rank
 from gemma4_ft.train.runner import Batch, Extent, Runner
-from gemma4_ft.train.saving import AdapterSaving
 from gemma4_ft.train.script import checkpoint_of, is_named, load_named, with_adapters
+from gemma4_ft.train.script_data import ScriptData
 
 _EVALUATED_TOGETHER = 64  # conversations of text
 
 
-class Gemma4Trainer(AdapterSaving):
+class Gemma4Trainer(AdapterUploads):
     """Train a LoRA adapter on every step of each conversation, in the context that a server gives it.
 
     `model` is a name, a folder, or a loaded `...ForConditionalGeneration` model, with or without PEFT. A dataset is
@@ -71,6 +68,7 @@ class Gemma4Trainer(AdapterSaving):
         compile: bool | None = None,
         **settings: Any,
     ) -> None:
+        check_asks_for_lora(model, peft_config)
         for name in ("data_collator", "formatting_func", "compute_loss_func", "compute_metrics", "quantization_config"):
             if settings.pop(name, None) is not None:
                 raise UsageError(f"Gemma4Trainer takes no {name}: it renders, batches and scores the data itself.")
@@ -78,7 +76,7 @@ class Gemma4Trainer(AdapterSaving):
         per_process = args.per_device_train_batch_size * args.gradient_accumulation_steps
         self.batch_size = batch_size or per_process * args.world_size
         args = for_tree_training(args)
-        self._defaults, self._scratch = (format or FormatOptions(), reading or ReadOptions()), TemporaryDirectory()
+        self._scratch = TemporaryDirectory()
         if not is_named(model):
             model = with_adapters(model, peft_config, args.seed)
         self.checkpoint = checkpoint_of(model, processing_class, self._scratch.name)
@@ -86,8 +84,9 @@ class Gemma4Trainer(AdapterSaving):
         device.require_for_training(self.checkpoint, args.use_cpu, "set use_cpu=True in SFTConfig")
         device.avoid_fragmentation()
 
-        train_table, self._weights = join(self._trees(train_dataset))
-        eval_table = None if eval_dataset is None else self._eval_table(eval_dataset)
+        self._data = ScriptData(train_dataset, self.checkpoint, format or FormatOptions(), reading or ReadOptions())
+        train_table, self._weights = join(self._data.train)
+        eval_table = None if eval_dataset is None else self._data.eval_table(eval_dataset)
         held_out = eval_table.values() if isinstance(eval_table, dict) else [eval_table]
         tables = [table for table in (train_table, *held_out) if table is not None]
         media = longest_media(tables)
@@ -139,7 +138,7 @@ class Gemma4Trainer(AdapterSaving):
         table = self.eval_dataset[eval_dataset] if _names_one_of(eval_dataset, self.eval_dataset) else eval_dataset
         if table is None and (table := self.eval_dataset) is None:
             raise UsageError("There is nothing to evaluate. Pass eval_dataset.")
-        table = self._eval_table(table)
+        table = self._data.eval_table(table)
         size = self.batch_size if longest_media([table]) else max(self.batch_size, _EVALUATED_TOGETHER)
         return tree_loader(table, [list(rows) for rows in batched(range(len(table)), size)])
 
@@ -205,7 +204,7 @@ class Gemma4Trainer(AdapterSaving):
         super().log(logs, start_time)
 
     def _start(self) -> None:
-        first = next(trees_in(self.train_dataset))
+        first = next(tree for part in self._data.train for tree in part.trees())
         is_text = np.ones(len(first.ids), bool)
         for start, item in first.media:
             is_text[start : start + item.length] = False
@@ -228,25 +227,10 @@ class Gemma4Trainer(AdapterSaving):
 
     def _say(self, text: str) -> None:
         if self.args.process_index == 0:
-            print(printable(text), file=sys.stderr, flush=True)
+            tell(printable(text))
 
     def _send_telemetry(self) -> None:
         """Nothing is sent anywhere."""
-
-    def _trees(self, data: Any) -> Sequence[Trees]:
-        mixed = isinstance(data, list) and data and all(isinstance(part, Source | Trees) for part in data)
-        report = partial(print_summary, to_stderr=True)
-        return [
-            part
-            if isinstance(part, Trees)
-            else load_trees(part.with_defaults(*self._defaults), self.checkpoint, report=report, launch=launch_id())
-            for part in (data if mixed else [data if isinstance(data, Source) else Source(data)])
-        ]
-
-    def _eval_table(self, data: Any) -> Any:
-        if isinstance(data, dict):
-            return {name: self._eval_table(part) for name, part in data.items()}
-        return data if isinstance(data, Dataset) and "tree_ids" in data.column_names else join(self._trees(data))[0]
 
 
 def _names_one_of(name: Any, datasets: Any) -> bool:

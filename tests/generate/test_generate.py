@@ -7,7 +7,7 @@ from gemma4_ft.encode.checkpoint import Checkpoint
 from gemma4_ft.generate import decoding
 from gemma4_ft.generate.decoding import Generator
 from gemma4_ft.model.device import Device
-from gemma4_ft.model.served import Served
+from gemma4_ft.model.served import open_model
 from gemma4_ft.model.tuned import load_tuned
 from tests.support.models import SIZES
 
@@ -26,7 +26,9 @@ def test_every_token_is_the_one_that_plain_transformers_prefers(size, checkpoint
     monkeypatch.setattr(decoding, "_CHUNK", 32)
     monkeypatch.setattr(decoding, "_ROUND", 7)
     run, plain = random_run(checkpoint(size), experts=size == "26B-A4B", recipe={"precision": "fp32"})
-    generator = Generator(load_tuned(Served(run, thinking=False)), Checkpoint(checkpoint(size)).tokenizer, batch_size=5)
+    generator = Generator(
+        load_tuned(open_model(run, thinking=False)), Checkpoint(checkpoint(size)).tokenizer, batch_size=5
+    )
     prompts, limits, states = branching_prompts(), [30, 3, 12, 1, 9, 28, 16, 5], []
     generator.decoder.module.norm.register_forward_hook(lambda module, inputs, output: states.extend(output))
     for prompt, limit, ids in zip(prompts, limits, generator.complete(prompts, limits), strict=True):

@@ -88,8 +88,8 @@ def test_the_trainer_takes_a_model_of_ones_own_with_only_a_tower_adapted(checkpo
     trainer.train()
     assert [bool(weight.any()) for name, weight in trainer.model.named_parameters() if "lora_B" in name] == [True]
     with pytest.raises(Gemma4Error, match="loaded without that tower"):
-        Gemma4Trainer(load_model(Checkpoint(model), torch.float32), args, **settings)
-    assert Gemma4Trainer(model, args, **settings).model.model.model.audio_tower is not None
+        Gemma4Trainer(load_model(Checkpoint(model), torch.float32), args, peft_config=LoraConfig(), **settings)
+    assert Gemma4Trainer(model, args, peft_config=LoraConfig(), **settings).model.model.model.audio_tower is not None
 
 
 def test_the_memory_plan_counts_the_towers_and_keeps_room_for_a_whole_image(recipe):

@@ -144,12 +144,15 @@ def gradients(model):
 
 def reference(model, trees):
     """The mean loss over all trained tokens and its gradients, from the model's own forward and loss."""
-    rows = [(torch.tensor(ids).long(), torch.tensor(marks) > 0) for tree in trees for _, ids, marks in tree.sequences()]
-    total, loss = sum(int(trained.sum()) for _, trained in rows), 0.0
-    for ids, trained in rows:
+    steps = [step for tree in trees for step in tree.sequences()]
+    rows = [(torch.tensor(ids).long(), torch.tensor(marks) > 0, step.weight) for step, ids, marks in steps]
+    total, loss = sum(weight * int(trained.sum()) for _, trained, weight in rows), 0.0
+    for ids, trained, weight in rows:
         if trained.any():
             labels = ids.masked_fill(~trained, -100)
-            part = model(input_ids=ids[None], labels=labels[None], use_cache=False).loss * trained.sum() / total
+            part = (
+                model(input_ids=ids[None], labels=labels[None], use_cache=False).loss * trained.sum() * weight / total
+            )
             part.backward()
             loss += part.item()
     return loss, gradients(model)

@@ -30,6 +30,12 @@ def config(folder, **settings):
     return SFTConfig(str(folder), **{**defaults, "learning_rate": 1e-3, "disable_tqdm": True, **settings})
 
 
+def trainer_of(model, args, **settings):
+    return Gemma4Trainer(
+        model, args, peft_config=LoraConfig(r=16, lora_alpha=32), **{"train_dataset": CHATS, **settings}
+    )
+
+
 def adapters(model):
     return {name: weight.detach().clone() for name, weight in model.named_parameters() if "lora_B" in name}
 
@@ -73,7 +79,7 @@ def test_other_trainers_refuse_a_tree(checkpoint, tmp_path):
 def test_plain_peft_on_the_full_class_gives_the_logits_of_training(checkpoint, tmp_path, size):
     folder = checkpoint(size, real_tokenizer=True)
     model = load_model(Checkpoint(folder), torch.float32)
-    trainer = Gemma4Trainer(model, config(tmp_path, learning_rate=0.05), train_dataset=CHATS, eval_dataset=CHATS[:2])
+    trainer = trainer_of(model, config(tmp_path, learning_rate=0.05), eval_dataset=CHATS[:2])
     before = trainer.evaluate()["eval_loss"]
     trainer.train()
     trainer.save_model(tmp_path / "adapter")
@@ -118,14 +124,14 @@ def test_reentrant_checkpointing_that_a_script_switched_on_is_switched_off(check
         model = load_plain(checkpoint("tiny"))
         if reentrant:
             model.gradient_checkpointing_enable({"use_reentrant": True})
-        trainer = Gemma4Trainer(model, config(tmp_path), train_dataset=CHATS)
+        trainer = trainer_of(model, config(tmp_path))
         trainer.train()
         learnt.append(adapters(trainer.model))
     assert relative_error(*learnt) == 0
 
 
 def test_the_model_can_be_merged_and_saved_whole_afterwards(checkpoint, tmp_path):
-    trainer = Gemma4Trainer(load_plain(checkpoint("tiny")), config(tmp_path), train_dataset=CHATS)
+    trainer = trainer_of(load_plain(checkpoint("tiny")), config(tmp_path))
     ids = torch.arange(2, 40)[None]
     expected = randomize_adapters(trainer.model)(input_ids=ids).logits
     trainer.model.merge_and_unload().save_pretrained(tmp_path / "merged")
@@ -135,22 +141,15 @@ def test_the_model_can_be_merged_and_saved_whole_afterwards(checkpoint, tmp_path
 def test_the_best_checkpoint_is_kept_and_loaded(tmp_path):
     every = {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 1, "save_total_limit": 2, "max_steps": 4}
     args = config(tmp_path, load_best_model_at_end=True, greater_is_better=True, **every)
-    trainer = Gemma4Trainer("tiny", args, train_dataset=CHATS, eval_dataset=CHATS)
+    trainer = trainer_of("tiny", args, eval_dataset=CHATS)
     trainer.train()
     assert trainer.state.best_model_checkpoint == str(tmp_path / "checkpoint-1")
     assert sorted(path.name for path in tmp_path.glob("checkpoint-*")) == ["checkpoint-1", "checkpoint-4"]
     assert trainer.evaluate()["eval_loss"] == pytest.approx(trainer.state.best_metric)
 
 
-def test_a_checkpoint_is_pushed_from_its_final_place(tmp_path):
-    trainer, pushed = Gemma4Trainer("tiny", config(tmp_path), train_dataset=CHATS), []
-    trainer.args.push_to_hub, trainer._push_from_checkpoint = True, pushed.append
-    trainer.train()
-    assert pushed == [str(tmp_path / "checkpoint-2")]
-
-
 def test_non_finite_gradients_stop_the_run_before_they_are_applied(tmp_path):
-    trainer = Gemma4Trainer("tiny", config(tmp_path), train_dataset=CHATS, memory=MemoryOptions(token_budget=64))
+    trainer = trainer_of("tiny", config(tmp_path), memory=MemoryOptions(token_budget=64))
     weight = next(weight for name, weight in trainer.model.named_parameters() if "lora_B" in name)
     weight.register_hook(lambda gradient: gradient * torch.inf if trainer.state.global_step else gradient)
     with pytest.raises(Gemma4Error, match="optimizer step 2 are not finite"):
@@ -164,15 +163,15 @@ def test_the_models_own_attention_kernel_is_never_used(checkpoint, tmp_path):
     AttentionInterface.register("limited", lambda *_, **__: pytest.fail("this kernel stops at head size 256"))
     model = load_plain(checkpoint("tiny"), attn_implementation="limited")
     assert len({layer.self_attn.head_dim for layer in model.model.language_model.layers}) == 2
-    assert Gemma4Trainer(model, config(tmp_path), train_dataset=CHATS).train().global_step == 2
+    assert trainer_of(model, config(tmp_path)).train().global_step == 2
 
 
 def test_fp16_and_the_text_only_class_are_refused(checkpoint, tmp_path):
     half = load_plain(checkpoint("tiny"), dtype=torch.float16)
     with pytest.raises(Gemma4Error, match="fp16"):
-        Gemma4Trainer(half, config(tmp_path), train_dataset=CHATS)
+        trainer_of(half, config(tmp_path))
     with pytest.raises(Gemma4Error, match="all zeros"):
-        Gemma4Trainer(AutoModelForCausalLM.from_config(half.config.text_config), config(tmp_path), train_dataset=CHATS)
+        trainer_of(AutoModelForCausalLM.from_config(half.config.text_config), config(tmp_path))
 
 
 def test_training_opens_no_connection_and_sends_no_telemetry(tmp_path):
@@ -196,7 +195,7 @@ train_recipe("demo", ["trainer.max_steps=1", "quantize=4bit"])
 def test_a_source_without_options_of_its_own_takes_the_trainers(tmp_path):
     brief, rows = FormatOptions(system="Be brief."), CHATS[:1]
     sources = [Source(rows, 2), Source(rows, options=FormatOptions())]
-    trainer = Gemma4Trainer("tiny", config(tmp_path), train_dataset=sources, format=brief)
+    trainer = trainer_of("tiny", config(tmp_path), train_dataset=sources, format=brief)
     texts = [trainer.processing_class.decode(ids) for ids in trainer.train_dataset["tree_ids"]]
     assert ["Be brief." in text for text in texts] == [True, False]
     with pytest.raises(Gemma4Error, match="above 0"):
@@ -205,7 +204,7 @@ def test_a_source_without_options_of_its_own_takes_the_trainers(tmp_path):
 
 def test_a_named_model_is_loaded_in_the_precision_that_the_script_asks_for(tmp_path):
     def trainer(dtype):
-        return Gemma4Trainer("tiny", config(tmp_path, model_init_kwargs={"dtype": dtype}), train_dataset=CHATS)
+        return trainer_of("tiny", config(tmp_path, model_init_kwargs={"dtype": dtype}))
 
     assert [trainer(dtype).model.dtype for dtype in (torch.bfloat16, "float32")] == [torch.bfloat16, torch.float32]
     with pytest.raises(Gemma4Error, match="bfloat16 or float32"):

@@ -23,12 +23,13 @@ class Tiles(NamedTuple):
     kept: int
     streamed: int
     stages: int
-    warps: int
+    warps: int = 8
 
 
 # Forward and backward, by the largest head size that they serve. torch's defaults overflow shared memory at 512.
-_SMALL_TILES = {256: (Tiles(64, 32, 2, 4), Tiles(32, 32, 1, 4)), 512: (Tiles(32, 32, 1, 4), Tiles(16, 16, 1, 4))}
-_HOPPER_TILES = {256: (Tiles(128, 32, 3, 8), Tiles(64, 64, 2, 8)), 512: (Tiles(64, 32, 1, 8), Tiles(32, 32, 1, 8))}
+# These are chosen from compiler output, not from timings: they fit, and with 8 warps they spill few registers or none.
+_SMALL_TILES = {256: (Tiles(64, 32, 2), Tiles(32, 32, 1)), 512: (Tiles(32, 32, 1), Tiles(16, 16, 1))}
+_HOPPER_TILES = {256: (Tiles(128, 64, 2), Tiles(64, 32, 2)), 512: (Tiles(64, 32, 2), Tiles(32, 16, 2))}
 
 
 class Plan(NamedTuple):
