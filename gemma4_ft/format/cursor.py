@@ -106,6 +106,7 @@ class Cursor:
         if depth > MAX_DEPTH:
             raise self.fault(f"Expected at most {MAX_DEPTH} levels of nesting")
         self.expect(opener)
+        self.skip_space()
         while not self.take(closer):
             item()
             self.skip_space()

@@ -34,6 +34,19 @@ def parse_completion(text: str, prompt: str = "") -> Model:
     return parse_marked_completion(c.mark(text), thought_opened=prompt.endswith(c.spell(c.THOUGHT_OPEN)))
 
 
+def parse_steps(text: str) -> list[Model]:
+    """Read the text of one model turn from its first call on: calls, their results, and what follows them."""
+    parser = _Parser(c.mark(text))
+    steps = parser.steps()
+    if not steps[-1].results:
+        steps[-1].text = f"{steps[-1].text}\n{parser.plain()}".strip()
+    parser.take(c.TURN_END)
+    parser.skip_space()
+    if not parser.ended:
+        raise parser.fault("Expected the turn to end")
+    return steps
+
+
 def parse_marked_completion(marked: str, thought_opened: bool) -> Model:
     parser = _Parser(c.THOUGHT_OPEN + marked if thought_opened else marked)
     step = Model(thought=parser.thought(), text=parser.plain().strip(), calls=parser.calls())
@@ -78,14 +91,16 @@ class _Parser(Cursor):
     def calls(self) -> list[Call]:
         calls = []
         while self.take(c.CALL):
+            self.skip_space()
             calls.append(Call(*self._named("call:")))
+            self.skip_space()
             self.expect(c.CALL_END)
             self.skip_space()
         return calls
 
     def _turn(self, role: str, conversation: Conversation) -> Sequence[Message]:
         if role == "model":
-            return self._steps()
+            return self.steps()
         if role == "user":
             return [self._user()]
         thinking = self.take(c.THINK)
@@ -102,7 +117,7 @@ class _Parser(Cursor):
             parts += [self._media(), self.plain().strip()]
         return User(parts[0] if isinstance(parts[0], str) and len(parts) == 1 else tuple(filter(None, parts)))
 
-    def _steps(self) -> list[Model]:
+    def steps(self) -> list[Model]:
         """The steps of one model turn. Text after results is the answer, unless another step follows it."""
         steps: list[Model] = []
         while True:

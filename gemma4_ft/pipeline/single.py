@@ -15,7 +15,7 @@ from gemma4_ft.format.options import FormatOptions
 from gemma4_ft.pipeline.job import Job, Prepared
 from gemma4_ft.pipeline.stream import Outcome, attempt, process
 from gemma4_ft.pipeline.summary import InvalidData, Summary
-from gemma4_ft.read import ReadOptions, Record, decode_record, read_conversation
+from gemma4_ft.read import ReadOptions, Record, check_sources, decode_record, read_conversation
 
 _checkpoint = lru_cache(8)(Checkpoint)
 
@@ -28,9 +28,19 @@ class TextStep(NamedTuple):
 def read_conversations(data: Any, reading: ReadOptions | None = None) -> Iterator[Conversation]:
     """Yield each record as a conversation. A faulty one raises `InvalidData`; a dropped one gives a warning."""
     options = reading or ReadOptions()
+    summary = Summary(examples=3)
+    for finding in check_sources(data):
+        summary.add_finding(finding)
+    if summary.errors:
+        raise InvalidData("Nothing was read.", summary)
+    for finding in summary.findings:
+        warnings.warn(str(finding), stacklevel=2)
     for outcome in process(data, lambda _, record, notes: read_conversation(decode_record(record), notes, options), 1):
+        summary.add(outcome)
         if (conversation := _unwrap(outcome)) is not None:
             yield conversation
+    if summary.end_source():
+        raise InvalidData("Only the whole source shows this, so its records were yielded.", summary)
 
 
 def render(record: Conversation | Json, model: str | Path, options: FormatOptions | None = None) -> list[TextStep]:

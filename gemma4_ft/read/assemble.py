@@ -1,6 +1,5 @@
 """Draft turns to a conversation. Whatever the dialect, the rules of order are applied here."""
 
-import re
 from itertools import groupby
 
 from gemma4_ft.conversation import Media, Message, Model, System, User
@@ -12,10 +11,7 @@ NO_ANSWER = Code("no-answer", "error", "Add the model's answer. If it is in anot
 EMPTY_ANSWER = Code("empty-answer", "error", "Write the answer, or remove the message.")
 EMPTY_QUESTION = Code("empty-question", "warning", "Restore what the user said, or remove the exchange.")
 UNANSWERED = Code("unanswered-message", "warning", "Add the answer if it should be trained.")
-UNCLOSED_THOUGHT = Code("unclosed-thought", "error", "Close the thought before the answer.")
 MIXED_WEIGHTS = Code("mixed-weights", "warning", "Give the messages of one step the same weight.")
-
-_THOUGHT = re.compile(r"\s*(<think>|<\|channel>thought\b)")
 
 
 def assemble(turns: list[Turn], notes: Notes) -> list[Message]:
@@ -58,7 +54,7 @@ def assemble(turns: list[Turn], notes: Notes) -> list[Message]:
 
 def _input(turn: Turn, notes: Notes) -> System | User:
     if turn.role == "system":
-        return System(_text(turn, notes), turn.trained)
+        return System(_text(turn, notes), turn.trained, turn.thinking)
     if len(turn.parts) == 1 and isinstance(turn.parts[0], str):
         return User(turn.parts[0], turn.trained)
     parts: list[str | Media] = []
@@ -88,10 +84,6 @@ def _step(turns: list[Turn], notes: Notes) -> tuple[Model, list[DraftCall]]:
         text = _text(turn, notes)
         if turn.thought:
             thoughts.append(turn.thought)
-        if opener := _THOUGHT.match(text):
-            inline, text = _split_thought(text, opener, turn.number, notes)
-            if inline and inline != turn.thought:
-                thoughts.append(inline)
         if text and not text.isspace():
             texts.append(text)
         if turn.calls:
@@ -101,6 +93,8 @@ def _step(turns: list[Turn], notes: Notes) -> tuple[Model, list[DraftCall]]:
         step.trained &= turn.trained
     step.thought = "\n\n".join(thoughts)
     step.text = texts[0] if len(texts) == 1 else "\n\n".join(map(str.strip, texts))
+    if calls and step.thought and step.thought == step.text.strip():  # Agent logs copy the text into `thought`.
+        step.thought = ""
     number = turns[-1].number
     if not step.trained and any(turn.trained for turn in turns):
         notes.add(MIXED_WEIGHTS, f"Messages {turns[0].number} to {number} are one step. Part is off, so all of it is.")
@@ -108,12 +102,3 @@ def _step(turns: list[Turn], notes: Notes) -> tuple[Model, list[DraftCall]]:
         lack = "a thought but no answer" if step.thought else "neither text nor a call"
         notes.add(EMPTY_ANSWER, f"Message {number} has {lack}. The model would learn to say nothing.")
     return step, calls
-
-
-def _split_thought(text: str, opener: re.Match[str], number: int, notes: Notes) -> tuple[str, str]:
-    closer = "</think>" if opener[1] == "<think>" else "<channel|>"
-    thought, closed, rest = text[opener.end() :].partition(closer)
-    if not closed:
-        notes.add(UNCLOSED_THOUGHT, f"Message {number} opens a thought with {opener[1]}, but has no {closer}.")
-        return "", thought
-    return thought.strip(), rest.lstrip()

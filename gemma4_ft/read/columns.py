@@ -1,59 +1,77 @@
-"""The names under which datasets keep each part of a conversation, and `--map`, which gives any other."""
+"""The names under which datasets keep each part of a conversation."""
 
+import re
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 
 from gemma4_ft.conversation import Json
-from gemma4_ft.errors import UsageError, nearest
-from gemma4_ft.findings import Code, RecordStopped
 from gemma4_ft.read.values import embedded
-
-MISSING_COLUMN = Code("missing-column", "error", "Give --map PART=COLUMN a column that every record has.")
 
 # In order of preference.
 NAMES = {
     part: tuple(names.split())
     for part, names in {
-        "messages": "messages conversations conversation contents traj trajectory dialog dialogue turns chat",
-        "system": "system system_prompt system_message system_instruction systeminstruction",
-        "prompt": "prompt instruction question query problem user human q input inputs input_text user_message",
-        "context": "context input",
+        "messages": "messages conversations conversation contents traj trajectory dialog dialogue turns chat"
+        " chat_messages",
+        "system": "system system_prompt system_message system_instruction systeminstruction system_content preamble"
+        " instructions",
+        "prompt": "prompt instruction question query problem user human q input inputs input_text user_message"
+        " user_content user_input user_prompt user_query message",
+        "context": "context input contexts passage passages paragraph paragraphs document documents article background"
+        " evidence retrieved_context retrieved_contexts ctxs knowledge",
         "response": "response completion output answer assistant solution gpt bot a target targets outputs"
-        " output_text assistant_message reply",
-        "thought": "thought reasoning reasoning_content thinking complex_cot cot",
-        "history": "history",
-        "tools": "tools functions function available_tools",
+        " output_text assistant_message assistant_content assistant_response bot_response model_response reply"
+        " response_body",
+        "thought": "thought reasoning reasoning_content thinking complex_cot cot chain_of_thought rationale",
+        "history": "history chat_history conversation_history",
+        "tools": "tools functions function available_tools tool_definitions tool_schemas",
+        "calls": "tool_calls tool_call function_calls function_call calls",
+        "tool_name": "tool_name function_name api_name tool",
+        "arguments": "tool_arguments function_arguments tool_args function_args tool_input tool_parameters arguments"
+        " args parameters params",
+        "result": "tool_result tool_output tool_response function_result function_response function_output observation",
+        "chosen": "chosen chosen_messages preferred_output chosen_response response_chosen chosen_answer chosen_output"
+        " chosen_completion preferred preferred_response preferred_answer accepted accepted_answer good_response"
+        " good_answer best_answer best_response winning_response",
         "images": "images image image_path image_url",
         "audios": "audios audio audio_path audio_url",
         "text": "text",
         "label": "label kto_tag",
     }.items()
 }
-_PART_OF = {name: part for part, names in reversed(NAMES.items()) for name in names} | {"input": "context"}
+ROLE_KEYS = ("role", "from", "speaker", "author", "sender")
+CONTENT_KEYS = ("content", "value", "text", "message", "utterance")
+
+WORSE_ANSWER = re.compile(r"reject|(non|dis|un|less)_?preferred|loser|losing|worse|(^|_)(bad|wrong|incorrect)(_|$)")
+"""Finds the name of a column that holds the answer not to give."""
 
 ABSENT = object()
 
-
-def part_named(name: str) -> str:
-    if (part := _PART_OF.get(fold(name))) is None:
-        raise UsageError(f"--map knows no part of a conversation called {name!r}. {nearest(name, NAMES)}")
-    return part
+_CAMEL_HUMP = re.compile(r"(?<=[a-z0-9])(?=[A-Z][A-Za-z])")
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=4096)
 def fold(name: object) -> str:
-    return "_".join(str(name).lower().split())
+    """One spelling for `toolCalls`, `Tool Calls` and `tool-calls`: `tool_calls`."""
+    words = _CAMEL_HUMP.sub(" ", str(name)).replace("-", " ").lower().split()
+    return "_".join(words)
 
 
-def folded(data: dict[str, Json]) -> dict[str, Json]:
-    """The columns that hold something, under names in which letter case and spacing do not count."""
-    return {fold(key): value for key, value in data.items() if value is not None and value == value}
+def folded(data: Json) -> dict[str, Json]:
+    """The keys of an object that hold something, under their folded names. Anything else has none."""
+    if not isinstance(data, dict):
+        return {}
+    return {fold(key): value for key, value in data.items() if value is not None}
+
+
+def is_filled(value: Json) -> bool:
+    return value is not None and value != "" and value != []
 
 
 def first(record: Mapping[str, Json], names: Iterable[str]) -> Json:
     """The value of the first of these columns that is filled."""
     for name in names:
-        if name in record and (value := record[name]) is not None and value != "" and value != []:
+        if name in record and is_filled(value := record[name]):
             return value
     return None
 
@@ -70,21 +88,3 @@ def look_up(data: Json, path: str) -> Json:
     if not dot or (inner := look_up(data, head)) is ABSENT:
         return ABSENT
     return None if inner is None else look_up(embedded(inner), rest)
-
-
-def mapped(data: dict[str, Json], mapping: Mapping[str, str]) -> dict[str, Json]:
-    """The folded record, with each mapped column under the name of its part and under no other."""
-    parts = {part_named(name): column for name, column in mapping.items()}
-    hidden = {fold(column) for column in parts.values()}
-    hidden.update(name for part in parts for name in NAMES[part])
-    if "prompt" in parts or "text" in parts:
-        hidden.update(NAMES["messages"], NAMES["context"])
-    if "response" in parts:
-        hidden.update(("chosen", "answers"))
-    record = {name: value for name, value in folded(data).items() if name not in hidden}
-    for part, column in parts.items():
-        if (value := look_up(data, column)) is ABSENT:
-            raise RecordStopped(MISSING_COLUMN, f"The record has no {column!r}. {nearest(column, map(str, data))}")
-        if value is not None:
-            record[part] = value
-    return record

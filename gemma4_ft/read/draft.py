@@ -5,6 +5,9 @@ from typing import Literal, NamedTuple
 
 from gemma4_ft.conversation import Call, Json, Media
 from gemma4_ft.findings import Code, Notes
+from gemma4_ft.read.fields import Fields, Place
+from gemma4_ft.read.options import ReadOptions
+from gemma4_ft.read.prose import ARGUMENT_KEYS, CALL_NAME_KEYS
 from gemma4_ft.read.values import check_plain, describe, embedded, parse
 
 BAD_ARGUMENTS = Code("bad-arguments", "error", 'Write the arguments as one JSON object, such as {"city": "Oslo"}.')
@@ -18,6 +21,13 @@ Role = Literal["system", "user", "model", "tool"]
 TEXT = object()
 """The value of a result that has only its parts."""
 
+CALL_ID_KEYS = ("tool_call_id", "tool_use_id", "call_id", "id")
+
+_CALL_WRAPPERS = ("function", "custom", "function_call", "tool_call", "tool_use")
+_WRAPPER_KEYS, _FUNCTION_KEYS = frozenset({"id", "type", "function"}), frozenset({"name", "arguments"})
+# `--ignore text` is meant for a column, and must not empty every message that has a key of that name.
+_NEVER_IGNORED = frozenset({"role", "from", "type", "content", "value", "text", "name", "arguments", "input", "output"})
+
 
 class DraftCall(NamedTuple):
     """`padded` is whether a table could have added null arguments, which it cannot do inside a string."""
@@ -29,7 +39,10 @@ class DraftCall(NamedTuple):
 
 @dataclass(slots=True)
 class Turn:
-    """`number` counts the record's messages from 1. `id`, `name` and `value` belong to results."""
+    """`number` counts the record's messages from 1. `id`, `name` and `value` belong to results.
+
+    `thinking` is set on a system turn that opened with `<|think|>`, and `must_call` on text that its role calls a call.
+    """
 
     role: Role
     number: int
@@ -41,22 +54,55 @@ class Turn:
     id: Json = None
     name: Json = None
     value: Json = TEXT
+    thinking: bool = False
+    must_call: bool = False
 
     @property
     def text(self) -> str:
+        if len(self.parts) == 1 and isinstance(self.parts[0], str):
+            return self.parts[0]
         return "\n".join(part for part in self.parts if isinstance(part, str))
 
 
 @dataclass(slots=True)
 class Draft:
-    """`tools` are declarations as written. `padded` is set on signs that a table has filled every gap with null."""
+    """`tools` are declarations as written. `padded` is set on signs that a table has filled every gap with null.
+
+    `opened` has the fields of each message, part and call, for the ledger. `dialect` and `uses` go into the account.
+    `in_side_chain` and `step_ended` are what event logs and Vercel's parts remember from one item to the next.
+    """
 
     notes: Notes
+    options: ReadOptions
+    dialect: str = "messages"
+    opened: list[Fields] = field(default_factory=list)
+    uses: list[tuple[str, str]] = field(default_factory=list)
+    is_pair: bool = False
+    in_side_chain: bool = False
+    step_ended: bool = False
     turns: list[Turn] = field(default_factory=list)
     tools: list[Json] = field(default_factory=list)
     number: int = 0
     trained: bool = True
     padded: bool = False
+
+    @property
+    def ignored(self) -> frozenset[str]:
+        return self.options.ignored
+
+    def open(self, given: dict[str, Json], place: Place) -> Fields:
+        """The fields of a message, part or call. Whatever the dialect does not take from them is accounted for."""
+        fields = Fields(given, place, self.number)
+        if place == "message" and self.ignored:
+            for name in self.ignored.intersection(fields) - _NEVER_IGNORED:
+                del fields[name]
+                self.uses.append((f"message.{name}", "ignored"))
+        self.opened.append(fields)
+        return fields
+
+    def saw(self, dialect: str) -> None:
+        if dialect not in self.dialect:
+            self.dialect += f", {dialect}"
 
     def next_message(self, trained: bool = True) -> None:
         self.number += 1
@@ -89,22 +135,53 @@ class Draft:
         turn.calls.append(call)
 
     def calls(self, value: Json) -> None:
-        """A call or a list of them, as objects or as JSON, bare or in OpenAI's wrapper."""
+        """A call or a list of them, as objects or as JSON, bare or in a wrapper. A call may hold its result."""
         value = embedded(value)
+        results: list[tuple[Json, Json, Json]] = []
         for item in value if isinstance(value, list) else [value]:
-            if not isinstance(item := embedded(item), dict):
+            if _is_usual_call(item):
+                self.call(item["function"]["name"], item["function"]["arguments"], item.get("id"))
+            elif isinstance(item := embedded(item), dict):
+                self._call_object(self.open(item, "call"), results)
+            else:
                 self.fault(BAD_CALL, f"has a call that is {describe(item)}, not a JSON object")
                 self.call("?", None)
-                continue
-            inner = embedded(item.get("function") or item.get("custom"))
-            if not isinstance(inner, dict):
-                inner = item
-            arguments = inner.get("arguments")
-            if arguments is None:
-                arguments = next((inner[key] for key in ("args", "parameters", "input") if inner.get(key)), None)
-            if item.get("type") == "custom":
-                arguments = {"input": arguments}
-            self.call(inner.get("name") or item.get("function"), arguments, item.get("id") or item.get("call_id"))
+        for result in results:
+            self.result(*result)
+
+    def _call_object(self, outer: Fields, results: list[tuple[Json, Json, Json]]) -> None:
+        wrapper = next((key for key in _CALL_WRAPPERS if isinstance(embedded(outer.get(key)), dict)), None)
+        inner = self.open(embedded(outer.pop(wrapper)), "call") if wrapper else outer
+        name = inner.take(*CALL_NAME_KEYS) or outer.take(*CALL_NAME_KEYS)
+        key = outer.take(*CALL_ID_KEYS) or inner.take(*CALL_ID_KEYS)
+        has_arguments = not (inner.keys().isdisjoint(ARGUMENT_KEYS) and outer.keys().isdisjoint(ARGUMENT_KEYS))
+        arguments = inner.take(*ARGUMENT_KEYS) or outer.take(*ARGUMENT_KEYS)
+        if outer.pop("type", None) == "custom":
+            arguments = {"input": arguments}
+        if (result := outer.take("result", "output", "response")) is not None:
+            results.append((result, key, name))
+        if not has_arguments and name:
+            inner.place = outer.place = "call without arguments"
+        self.call(name, arguments, key)
+
+    def forget_restated_calls(self, turn: Turn, count: int) -> None:
+        """Logs state a call twice, in the content and in a list. The first `count` calls are the first statement."""
+        calls = turn.calls or []
+        unmatched = [drafted.call for drafted in calls[:count]]
+        for drafted in calls[count:]:
+            if drafted.call in unmatched:
+                unmatched.remove(drafted.call)
+                del calls[len(calls) - 1 - calls[::-1].index(drafted)]
+
+    def join_prefill(self, start: int) -> None:
+        """The turn at `start` goes on from a model text before it, in mid-sentence."""
+        if not 0 < start < len(self.turns):
+            return
+        prefill, rest = self.turns[start - 1 : start + 1]
+        if prefill.role == rest.role == "model" and not prefill.calls:
+            whole = rest.text if rest.text.startswith(prefill.text) else prefill.text + rest.text
+            rest.parts, rest.thought = [whole], rest.thought or prefill.thought
+            del self.turns[start - 1]
 
     def result(self, value: Json = TEXT, key: Json = None, name: Json = None) -> None:
         """Begin a result. Without a `value`, it is made of what `say` then adds."""
@@ -130,3 +207,10 @@ class Draft:
         if arguments is not None and arguments != []:
             self.fault(BAD_ARGUMENTS, f"calls {name} with {describe(arguments)}, not with an object")
         return {}
+
+
+def _is_usual_call(item: Json) -> bool:
+    """OpenAI's shape and nothing more, so that there is no key to account for."""
+    if type(item) is not dict or type(function := item.get("function")) is not dict:
+        return False
+    return function.keys() == _FUNCTION_KEYS and _WRAPPER_KEYS.issuperset(item)

@@ -7,7 +7,8 @@ from urllib.parse import unquote_to_bytes
 from gemma4_ft.conversation import Json, Media, MediaKind
 from gemma4_ft.findings import Code, RecordStopped
 from gemma4_ft.read.columns import NAMES, first
-from gemma4_ft.read.draft import Draft, Turn
+from gemma4_ft.read.draft import UNSUPPORTED_CONTENT, Draft, Turn
+from gemma4_ft.read.fields import Columns
 from gemma4_ft.read.values import describe, embedded
 
 BAD_MEDIA = Code("bad-media", "error", "Give a path, a URL, a data URL or the bytes of the file.")
@@ -38,13 +39,23 @@ def media_from(kind: MediaKind, value: Json) -> Media:
     return Media(kind, source)
 
 
-def media_columns(record: dict[str, Json]) -> list[Media]:
+def file_from(mime_type: str, source: Json, draft: Draft) -> Media | None:
+    """A file that is known by its MIME type. Only pictures and sounds can be read."""
+    if mime_type.startswith(("image", "audio")):
+        return media_from("image" if mime_type.startswith("image") else "audio", source)
+    if mime_type.startswith("video"):
+        raise video_found()
+    draft.fault(UNSUPPORTED_CONTENT, f"has a file of type {mime_type:.60}, which Gemma 4 cannot read")
+    return None
+
+
+def media_columns(record: Columns) -> list[Media]:
     if first(record, ("videos", "video")):
         raise video_found()
     found = []
     kind: MediaKind
     for kind in ("image", "audio"):
-        value = embedded(first(record, NAMES[f"{kind}s"]))
+        value = embedded(record.use_part(f"{kind}s"))
         items = value if isinstance(value, list) else [value]
         found += [media_from(kind, item) for item in items if item is not None]
     return found

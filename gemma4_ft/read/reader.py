@@ -1,28 +1,33 @@
-"""One decoded record to a conversation: select it, find its dialect, and assemble what that drafts."""
+"""One decoded record to a conversation: select it, draft it in its dialect, account for its keys, and assemble it."""
 
 from collections.abc import Sequence
 
 import msgspec
 
 from gemma4_ft.conversation import Conversation, Json, Media, Tool
-from gemma4_ft.findings import Notes
-from gemma4_ft.read import media
+from gemma4_ft.findings import Notes, Reading
+from gemma4_ft.read import ledger, media
 from gemma4_ft.read.assemble import assemble
-from gemma4_ft.read.columns import NAMES, first, folded, mapped
 from gemma4_ft.read.conditions import apply_where
-from gemma4_ft.read.dialects import chat, glaive, hermes, logs, table, text
+from gemma4_ft.read.decode import SpelledRecord
+from gemma4_ft.read.dialects import chat, exports, logs, table, text
 from gemma4_ft.read.dialects.speech import Speech, as_chat
 from gemma4_ft.read.draft import Draft
+from gemma4_ft.read.endings import check_ending
+from gemma4_ft.read.fields import Columns
+from gemma4_ft.read.mapping import apply_map
+from gemma4_ft.read.markup.rewrite import read_markup
 from gemma4_ft.read.options import ReadOptions
 from gemma4_ft.read.padding import remove_padding
-from gemma4_ft.read.selection import drop_if_labelled_bad
+from gemma4_ft.read.selection import classes, drop_if_failed
 from gemma4_ft.read.tools import read_padded_tools
 from gemma4_ft.read.unknown import unknown_record
-from gemma4_ft.read.values import lone_surrogate, too_deep
+from gemma4_ft.read.values import lone_surrogate, plain_float, too_deep
 
 _DEFAULTS = ReadOptions()
 _CLEAN_KEYS = frozenset({"messages", "tools"})
-_encode = msgspec.json.Encoder().encode
+_CLEAN = Reading("messages", ())
+_encode = msgspec.json.Encoder(enc_hook=plain_float).encode
 
 
 def read_conversation(
@@ -34,10 +39,18 @@ def read_conversation(
     literal: bool = False,
     tools: Sequence[Tool] = (),
 ) -> Conversation:
-    """Faults go to `notes`, and the conversation is fit to use only if none is an error. Raises `RecordStopped`."""
+    """Faults go to `notes`, and the conversation is fit to use only if none is an error. Raises `RecordStopped`.
+
+    With `literal`, other models' markup stays text. `tools` are the declarations for a record that has none.
+    """
     try:
         apply_where(data, options.where)
-        conversation = _assemble(data, Draft(notes), options, speech)
+        is_spelled = isinstance(data, SpelledRecord)
+        draft = Draft(notes, options)
+        _draft(data.as_written if is_spelled else data, draft, speech, literal, tools)
+        conversation = _assemble(draft)
+        if is_spelled:
+            _forget_spellings(conversation)
         # Lone surrogates mark control tokens in rendered text, so none may get past here. UTF-8 cannot hold them.
         _encode(conversation.messages)
     except UnicodeEncodeError as error:
@@ -47,60 +60,86 @@ def read_conversation(
     return conversation
 
 
-def _assemble(data: Json, draft: Draft, options: ReadOptions, speech: Speech | None) -> Conversation:
-    record = {"messages": data} if isinstance(data, list) else {"text": data} if text.is_formatted(data) else data
-    if not isinstance(record, dict):
+def _draft(data: Json, draft: Draft, speech: Speech | None, literal: bool, tools: Sequence[Tool]) -> None:
+    given = {"messages": data} if isinstance(data, list) else {"text": data} if isinstance(data, str) else data
+    if not isinstance(given, dict):
         raise unknown_record(data)
-    listed: list[Media] = []
-    if not (options.map or speech) and _CLEAN_KEYS.issuperset(record) and isinstance(record.get("messages"), list):
-        if record.get("tools"):
-            draft.tools.append(record["tools"])
-        chat.read_messages(record["messages"], draft)
+    options = draft.options
+    record, listed = None, list[Media]()
+    if not (options.map or options.ignore or speech) and _is_clean(given):
+        if given.get("tools"):
+            draft.tools.append(given["tools"])
+        chat.read_messages(given["messages"], draft)
     else:
-        record = logs.open_request(mapped(record, options.map) if options.map else folded(record))
-        drop_if_labelled_bad(record)
-        if speech:
-            record = as_chat(record, speech, draft.notes)
+        record = _open_record(given, draft, speech)
         if not media.COLUMNS.isdisjoint(record):
             listed = media.media_columns(record)
-        if not _draft(record, listed, draft, text_only="text" in options.map and not speech):
+        if not _read_columns(record, listed, draft):
             raise unknown_record(data)
-    _read_markup(record, listed, draft)
+    is_table = record is not None and not record.is_whole
+    if read_markup(draft, listed, is_table, literal, tools):
+        media.place_media(draft, listed, markers_optional=is_table or draft.dialect.endswith("text"))
+    if record is None and not draft.opened and not draft.uses:
+        draft.notes.reading = _CLEAN
+    else:
+        ledger.settle(draft, record, () if record is None else classes(record, options))
+
+
+def _is_clean(given: dict[str, Json]) -> bool:
+    """Most records are only a list of messages and perhaps tools, which leaves no column to account for."""
+    messages = given.get("messages")
+    if type(messages) is not list or not _CLEAN_KEYS.issuperset(given):
+        return False
+    return not (messages and type(messages[0]) is list)
+
+
+def _open_record(given: dict[str, Json], draft: Draft, speech: Speech | None) -> Columns:
+    """The columns that are left for the dialects, after the options and envelopes, if the record is to be trained."""
+    record, options = Columns(given), draft.options
+    _remove_ignored(record, options)
+    if options.names.columns:
+        apply_map(record, given, options.names)
+    if logs.open_request(record) or exports.open_export(record, draft):
+        _remove_ignored(record, options)
+    drop_if_failed(record, options)
+    check_ending(record, "The record", is_column=True)
+    if speech:
+        as_chat(record, speech, draft)
+    return record
+
+
+def _remove_ignored(record: Columns, options: ReadOptions) -> None:
+    if options.ignore:
+        for name in options.ignored.intersection(record).difference(record.mapped):
+            record.use(name, "ignored")
+        record.find_parts()
+
+
+def _read_columns(record: Columns, listed: list[Media], draft: Draft) -> bool:
+    """Whether some dialect knows the record."""
+    if "tools" in record.parts or "tool_config" in record:
+        table.read_tools_column(record, draft)
+    if "text" not in record.mapped and table.read_table(record, listed, draft):
+        return True
+    if not (isinstance(record.get("text"), str) and text.read_text(record["text"], listed, draft)):
+        return False
+    record.use("text", "messages")
+    record.is_whole = True
+    table.read_system(record, draft)
+    return True
+
+
+def _assemble(draft: Draft) -> Conversation:
     tools, padded = read_padded_tools(draft.tools, draft.notes) if draft.tools else ([], False)
     if padded or draft.padded:
         remove_padding(draft, tools)
     return Conversation(assemble(draft.turns, draft.notes), tools)
 
 
-def _draft(record: dict[str, Json], listed: list[Media], draft: Draft, text_only: bool) -> bool:
-    """Whether some dialect knows the record."""
-    if tools := table.tools_column(record):
-        draft.tools.append(tools)
-    prompt = record.get("prompt")
-    if text.is_formatted(prompt) and table.messages_column(record) is None:
-        completion = first(record, (*table.CHOSEN, *NAMES["response"]))
-        if isinstance(completion, str):
-            return text.read_text(text.joined(str(prompt), completion), listed, draft)
-    if not text_only and table.read_table(record, draft):
-        return True
-    return isinstance(record.get("text"), str) and text.read_text(record["text"], listed, draft)
-
-
-def _read_markup(record: dict[str, Json], listed: list[Media], draft: Draft) -> None:
-    """Tools and media that are written into the text, which any dialect may carry. Most records have none."""
-    has_media, has_hermes = bool(listed), False
-    is_raw_glaive = isinstance(record.get("chat"), str)
-    has_glaive = is_raw_glaive or (bool(draft.turns) and glaive.introduces_tools(draft.turns[0]))
-    for turn in draft.turns:
-        for part in turn.parts:
-            if not isinstance(part, str):
-                has_media = True
-            elif "<" in part:
-                has_hermes |= "</tool" in part
-                has_glaive |= glaive.CALL in part
-    if has_hermes:
-        hermes.read_markup(draft)
-    if has_glaive and not has_media:
-        glaive.read_markup(draft, is_raw_glaive)
-    if has_media:
-        media.place_media(draft, listed, markers_optional=table.messages_column(record) is None)
+def _forget_spellings(conversation: Conversation) -> None:
+    """In arguments and results a number stays a number, which the template spells in its own way."""
+    for step in conversation.steps:
+        for call in step.calls:
+            call.arguments = msgspec.json.decode(_encode(call.arguments))
+        for result in step.results:
+            result.value = msgspec.json.decode(_encode(result.value))

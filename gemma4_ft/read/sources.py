@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gemma4_ft.errors import Gemma4Error, UsageError, nearest
-from gemma4_ft.read.containers.arrow import dataset_records, hub_records
-from gemma4_ft.read.containers.files import file_records, is_compressed, is_data_file, stream_records
+from gemma4_ft.read.containers.arrow import dataset_records
+from gemma4_ft.read.containers.files import file_records, is_compressed, is_data_file, is_hidden, stream_records
+from gemma4_ft.read.containers.hub import hub_records
+from gemma4_ft.read.containers.message_rows import grouped
 from gemma4_ft.read.records import Record
 
 _STDIN = "-"
 _HUB = re.compile(r"(?:hf:(?://datasets/)?)?(\w[\w.-]*/[\w.-]+)(?::([\w.-]+))?:([\w.+\[\]:%-]+)")
-_METADATA = frozenset({"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "manifest.json"})
 
 
 class _HubDataset(NamedTuple):
@@ -42,10 +43,10 @@ def read_records(sources: Any) -> Iterator[Record]:
             buffered = stream if hasattr(stream, "peek") else BufferedReader(stream)
             yield from _at_least_one(stream_records(buffered, "<stdin>"), "Standard input")
         elif _is_dataset(source):
-            yield from dataset_records(source, "<dataset>")
+            yield from grouped(dataset_records(source, "<dataset>"))
         else:
-            for line, row in enumerate(source, 1):
-                yield row if isinstance(row, Record) else Record("<records>", line, row)
+            rows = enumerate(source, 1)
+            yield from grouped(row if isinstance(row, Record) else Record("<records>", line, row) for line, row in rows)
 
 
 def source_files(sources: Any) -> list[Path] | None:
@@ -59,6 +60,11 @@ def named_paths(sources: Any) -> list[Path]:
     names = sources if isinstance(sources, list | tuple) else [sources]
     paths = [os.path.expanduser(name) for name in names if isinstance(name, str | os.PathLike)]  # noqa: PTH111
     return [Path(path) for path in paths if os.path.exists(path)]  # noqa: PTH110
+
+
+def named_globs(sources: Any) -> list[str]:
+    names = sources if isinstance(sources, list | tuple) else [sources]
+    return [name for name in names if isinstance(name, str) and "*" in name and not named_paths(name)]
 
 
 def source_size(sources: Any) -> int | None:
@@ -116,7 +122,7 @@ def _named(name: str) -> list[Any]:
         return [_HubDataset(hub[1], hub[2], hub[3], name)]
     if matches := sorted(map(Path, glob.glob(str(path), recursive=True))) if name else []:  # noqa: PTH207
         files = [match for match in matches if not match.is_dir()]
-        data = [file for file in files if is_data_file(file) and file.name not in _METADATA] or files
+        data = [file for file in files if is_data_file(file)] or files
         return data or [file for folder in matches for file in folder_files(folder)]
     raise UsageError(f"There is no file or folder {name!r}. {_hint(name, path) or 'Check the path.'}")
 
@@ -135,9 +141,8 @@ def folder_files(folder: Path) -> list[Path]:
     files = [
         path
         for path in sorted(folder.rglob("*"))
-        if is_data_file(path) and path.name not in _METADATA and not path.is_dir()
-        if not any(part.startswith(".") for part in path.relative_to(folder).parts)
+        if is_data_file(path) and not path.is_dir() and not is_hidden(path.relative_to(folder))
     ]
     if not files:
-        raise UsageError(f"The folder {folder} holds no JSONL, JSON, CSV, TSV, Parquet or Arrow file.")
+        raise UsageError(f"The folder {folder} holds no JSONL, JSON, CSV, TSV, Excel, Parquet or Arrow file.")
     return files

@@ -22,6 +22,7 @@ from gemma4_ft.read.values import (
     embedded,
     lone_surrogate,
     parse,
+    plain_float,
     too_deep,
 )
 
@@ -37,7 +38,7 @@ _GEMINI_HOSTED = ("google", "codeexecution", "urlcontext", "filesearch", "retrie
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 _MAX_CACHED_BYTES = 2**18
 
-_encode = msgspec.json.Encoder().encode
+_encode = msgspec.json.Encoder(enc_hook=plain_float).encode
 
 
 def read_tools(value: Json, notes: Notes) -> list[Tool]:
@@ -113,6 +114,10 @@ def _declarations(value: Json, faults: list[tuple[Code, str]]) -> Iterator[dict[
             yield from _declarations(value["function"], faults)
         elif inner := first(value, ("function", "custom", "toolSpec", "result")):
             yield from _declarations({**value, **inner, "function": None} if _is_beside(value) else inner, faults)
+        elif "cachePoint" in value:  # Bedrock lists these among the tools.
+            return
+        elif _is_keyed_by_name(value):
+            yield from ({"name": name, **tool} for name, tool in value.items())
         elif groups := [value[key] for key in _GROUP_KEYS if key in value and isinstance(value[key], list)]:
             yield from _declarations(groups, faults)
         elif isinstance(value.get("name"), str) and value["name"].strip() and _is_function(value):
@@ -123,6 +128,14 @@ def _declarations(value: Json, faults: list[tuple[Code, str]]) -> Iterator[dict[
             faults.append((BAD_DECLARATION, f"A declaration has no name: it is {describe(value)}."))
     elif value is not None:
         faults.append((BAD_DECLARATION, f"A declaration is {describe(value)}, not an object."))
+
+
+def _is_keyed_by_name(value: dict[str, Json]) -> bool:
+    """Vercel's SDK keeps tools in an object, each under its name."""
+    return bool(value) and all(
+        isinstance(tool, dict) and "name" not in tool and not tool.keys().isdisjoint(_SCHEMA_KEYS)
+        for tool in value.values()
+    )
 
 
 def _is_beside(wrapper: dict[str, Json]) -> bool:

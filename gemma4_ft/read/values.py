@@ -23,6 +23,27 @@ _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.ASCII)
 _OPENS_STRUCTURE = re.compile(r"\s*[\[{]")
 
 
+class Spelled(float):
+    """A number that the file spells in another way than Python would, such as `3.10`."""
+
+    text: str
+
+
+def spelled_float(text: str) -> float:
+    if repr(number := float(text)) == text or not math.isfinite(number):
+        return number
+    spelled = Spelled(text)
+    spelled.text = text
+    return spelled
+
+
+def plain_float(value: object) -> float:
+    """A hook for msgspec, which encodes no subclass of float."""
+    if not isinstance(value, Spelled):
+        raise TypeError(f"a {type(value).__name__} has no JSON form")
+    return float(value)
+
+
 def too_deep() -> RecordStopped:
     return RecordStopped(TOO_DEEP, f"The record nests lists and objects more than {MAX_DEPTH} levels deep.")
 
@@ -102,7 +123,16 @@ def as_text(value: Json) -> str:
     if isinstance(value, str):
         return value
     check_plain(value)
-    return json.dumps(value, ensure_ascii=False)
+    return _json_text(value)
+
+
+def _json_text(value: Json) -> str:
+    """As `json.dumps` writes it, but each number as the file spelled it."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_json_text(key)}: {_json_text(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_json_text, value)) + "]"
+    return value.text if isinstance(value, Spelled) else json.dumps(value, ensure_ascii=False)
 
 
 def describe(value: Json) -> str:

@@ -1,26 +1,26 @@
 """Arguments against the JSON Schema of their tool, with bounded work and no network."""
 
-__lazy_modules__ = ["jsonschema", "referencing", "regex"]
+__lazy_modules__ = ["jsonschema", "referencing"]
 
 from collections.abc import Callable, Iterator
 from functools import cache, lru_cache, reduce
 from itertools import islice
 from typing import Any
 
-import regex
 from jsonschema import Draft7Validator, Draft202012Validator, ValidationError, validators
 from msgspec.json import decode, encode
 from referencing import Registry
 
 from gemma4_ft.conversation import Json
 from gemma4_ft.findings import Code
+from gemma4_ft.validate.patterns import matches
 from gemma4_ft.validate.places import Fault, child, listed, short
 
 ARGUMENT_MISMATCH = Code("argument-mismatch", "warning", "Mend the call or the declaration.")
 UNDECLARED_ARGUMENT = Code("undeclared-argument", "warning", "Declare the parameter, or remove it from the call.")
 UNUSABLE_SCHEMA = Code("unusable-schema", "warning", "Make the parameters valid JSON Schema that stands alone.")
 
-_MOST_KEYWORDS, _MOST_ERRORS, _PATTERN_SECONDS = 20_000, 3, 0.1
+_MOST_KEYWORDS, _MOST_ERRORS = 20_000, 3
 _TYPES: dict[str, tuple[type, ...]] = {
     "string": (str,),
     "integer": (int,),
@@ -125,20 +125,15 @@ def _validator_class(tuple_items: bool) -> Any:
 
 def _pattern(validator: Any, pattern: str, instance: Json, schema: Json) -> Iterator[Exception]:
 
-    if isinstance(instance, str) and not _matches(pattern, instance):
+    if isinstance(instance, str) and not matches(pattern, instance):
         yield ValidationError(f"{short(instance, 40)!r} does not match {pattern!r}")
 
 
 def _pattern_properties(validator: Any, patterns: Json, instance: Json, schema: Json) -> Iterator[Exception]:
     for name, value in instance.items() if isinstance(instance, dict) else ():
         for pattern, part in patterns.items():
-            if _matches(pattern, name):
+            if matches(pattern, name):
                 yield from validator.descend(value, part, path=name)
-
-
-def _matches(pattern: str, text: str) -> bool:
-
-    return regex.search(pattern, text, timeout=_PATTERN_SECONDS) is not None
 
 
 def _without_dialect(schema: Json) -> Json:

@@ -17,7 +17,11 @@ from gemma4_ft.validate.places import listed, numbered, short
 UNDECLARED_TOOL = Code(
     "undeclared-tool", "warning", "Declare it in the record's tools; --tools FILE serves records that have none."
 )
-TEXT_BESIDE_CALL = Code("text-beside-call", "warning", "Pass --call-text drop; llama.cpp needs that to agree.")
+TEXT_BESIDE_CALL = Code(
+    "text-beside-call",
+    "warning",
+    "gemma4-ft train covers both servers' prompts. For other trainers, pass --call-text drop.",
+)
 STRUCTURED_RESULT = Code(
     "structured-result", "warning", "Pass --results strings for such a server, or --results objects if yours differs."
 )
@@ -62,7 +66,7 @@ def check_calls(conversation: Conversation, options: FormatOptions, notes: Notes
                 break
     if undeclared:
         _report_undeclared(list(undeclared), notes)
-    if with_text:
+    if with_text and options.call_text != "both":
         notes.add(
             TEXT_BESIDE_CALL,
             f"Text comes with the call of {numbered('step', with_text)}. The template moves it behind the result and"

@@ -24,14 +24,14 @@ def test_parsed_text_renders_to_the_same_text():
         assert text_of(render_whole(parse_text(text), style)) == text
 
 
-def test_pitfall_16_each_completion_parses_to_its_thought_text_and_calls():
+def test_each_completion_parses_to_its_thought_text_and_calls():
     rows = records(300, seed=2)
     for row, conversation in zip(rows, read_conversations(rows), strict=True):
         expected = [Model(step.text.strip(), step.thought, step.calls) for step in conversation.steps if step.trained]
         assert [parse_completion(step.completion, step.prompt) for step in render(row, "tiny")] == expected
 
 
-def test_pitfall_16_null_is_written_and_read_at_any_depth():
+def test_null_is_written_and_read_at_any_depth():
     arguments = {"a": None, "b": [None, {"c": None}]}
     call = {"function": {"name": "keep", "arguments": arguments}}
     (step,) = render(

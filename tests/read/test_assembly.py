@@ -105,25 +105,25 @@ def test_googles_shape_is_a_call_and_then_an_answer(read):
 
 
 @pytest.mark.parametrize("content", ["<think>\n Why.\n</think>\n\nSo.", "<|channel>thought\nWhy.\n<channel|>So."])
-def test_pitfall_12_an_inline_thought_becomes_the_thought(read, content):
+def test_an_inline_thought_becomes_the_thought(read, content):
     assert read([ASK, {"role": "assistant", "content": content}]).steps == [Model("So.", "Why.")]
 
 
-def test_pitfall_13_a_result_without_a_call_is_an_error_with_its_line(tmp_path):
+def test_a_result_without_a_call_is_an_error_with_its_line(tmp_path):
     rows = [{"messages": [ASK, DONE]}, {"messages": [ASK, DONE, result("1"), DONE]}]
     (path := tmp_path / "data.jsonl").write_text("\n\n".join(map(json.dumps, rows)))
     assert [(finding.line, finding.code) for finding in validate_data(path).findings] == [(3, "result-without-call")]
 
 
 @pytest.mark.parametrize("spell", [json.dumps, repr, lambda value: json.dumps(json.dumps(value))])
-def test_pitfall_14_arguments_in_a_string_equal_arguments_in_an_object(read, spell):
+def test_arguments_in_a_string_equal_arguments_in_an_object(read, spell):
     arguments = {"unit": "g", "tare": None, "serial": 2**70 + 1, "scale": 1.0, "tiny": 1e-7, "on": True}
     read_back = read(with_arguments(spell(arguments))).steps[0].calls[0].arguments
     assert repr(read_back) == repr(arguments)
 
 
 @pytest.mark.parametrize("arguments", ['{"unit": "g', "[1]", "grams", 7])
-def test_pitfall_15_arguments_that_are_no_object_give_a_located_error(outcome, arguments):
+def test_arguments_that_are_no_object_give_a_located_error(outcome, arguments):
     (finding,) = outcome(with_arguments(arguments))[1].findings
     assert (finding.code, finding.severity) == ("bad-arguments", "error")
     assert finding.message.startswith("Message 2 calls weigh")

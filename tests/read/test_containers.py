@@ -99,16 +99,13 @@ def test_standard_input_is_read(read_all, monkeypatch, text):
     assert read_all("-") == EXPECTED
 
 
-def test_datasets_are_read_live_saved_and_from_the_hub(tmp_path, read_all, monkeypatch):
+def test_datasets_are_read_live_and_saved(tmp_path, read_all):
     import datasets
 
     dataset = datasets.Dataset.from_list(ROWS)
     dataset.save_to_disk(tmp_path)
     assert read_all(dataset) == read_all(tmp_path) == read_all(dataset.to_iterable_dataset()) == EXPECTED
     assert read_all(dataset.select([1, 0])) == EXPECTED[::-1]
-    hub = {("me/set", "en", "train[:2]"): dataset}
-    monkeypatch.setattr(datasets, "load_dataset", lambda name, config, split: hub[name, config, split])
-    assert read_all("me/set:en:train[:2]") == EXPECTED
     with pytest.raises(UsageError, match="me/set:train"):
         read_all("me/set")
     with pytest.raises(UsageError, match="train, test"):

@@ -196,7 +196,7 @@ def test_text_that_only_talks_about_markup_stays_text(read, text):
         ({"input": [USER, ANSWER], "previous_response_id": "r"}, "missing-history"),
         ({"messages": [USER], "response": {"choices": [{"message": ANSWER, "finish_reason": "length"}]}}, "cut-answer"),
         ({"messages": [USER], "response": {"choices": [{"message": ANSWER}] * 2}}, "other-choices"),
-        ({"question": "Which?", "choices": ["a", "b"], "answer": "a"}, "unused-column"),
+        ({"question": "Which?", "choices": ["a", "b"], "answer": "a"}, "unread-column"),
         ({"question": None, "answer": "a"}, "no-question"),
         ({"question": "Which?", "answer": None}, "empty-answer"),
         ({"text": "Plain prose."}, "not-a-conversation"),

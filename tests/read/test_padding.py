@@ -21,7 +21,7 @@ RECORDS = [
 
 
 @pytest.mark.parametrize("container", ["parquet", "dataset", "exported"])
-def test_pitfall_17_a_row_of_a_table_reads_as_it_does_alone(tmp_path, read_all, container):
+def test_a_row_of_a_table_reads_as_it_does_alone(tmp_path, read_all, container):
     import datasets
 
     table = pa.Table.from_pylist(RECORDS)
@@ -34,12 +34,12 @@ def test_pitfall_17_a_row_of_a_table_reads_as_it_does_alone(tmp_path, read_all, 
     assert repr(together[0].steps[0].calls[0].arguments) == "{'count': 2, 'tare': None}"
 
 
-def test_pitfall_17_nulls_are_kept_where_no_table_has_been(read):
+def test_nulls_are_kept_where_no_table_has_been(read):
     arguments = {"unit": None, "undeclared": None}
     assert read(record("weigh", WEIGH, arguments)).steps[0].calls[0].arguments == arguments
 
 
-def test_pitfall_17_json_columns_of_datasets_are_opened(tmp_path, read_all):
+def test_json_columns_of_datasets_are_opened(tmp_path, read_all):
     import datasets
 
     dataset = datasets.Dataset.from_list(RECORDS, on_mixed_types="use_json")

@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from gemma4_ft import convert_data, read_conversations, validate_data
+from gemma4_ft import InvalidData, ReadOptions, convert_data, read_conversations, validate_data
 from gemma4_ft.read import load_tools, read_records
 
 MODEL = "google/gemma-4-31B-it"
@@ -35,12 +35,20 @@ def steps_of(data, tmp_path):
     return [(step["prompt"], step["completion"]) for step in lines(tmp_path / "steps.jsonl")]
 
 
-def test_every_case_gives_its_result(shared, serving_view, tmp_path, subtests):
-    for case in lines(shared / "cases" / "cases.jsonl"):
+@pytest.mark.parametrize("cases", ["cases.jsonl", "unread.jsonl"])
+def test_every_case_gives_its_result(shared, serving_view, tmp_path, subtests, cases):
+    for case in lines(shared / "cases" / cases):
         with subtests.test(case["name"]):
-            (path := tmp_path / "case.jsonl").write_text(json.dumps(case["record"]))
+            path = tmp_path / case.get("file_name", "case.jsonl")
+            path.write_text(case.get("file_text") or json.dumps(case["record"]), "utf-8")
             summary, outcome = validate_data(path, workers=1), case.get("outcome")
-            assert list(summary.statuses) == [{"error": "rejected", "dropped": "dropped"}.get(outcome, "kept")]
+            errors = " ".join(finding.message for finding in summary.findings if finding.severity == "error")
+            if outcome == "error" or (errors and case.get("or_error")):
+                assert errors and case.get("or_error", "") in errors
+                with pytest.raises(InvalidData):
+                    steps_of(path, tmp_path)
+                continue
+            assert list(summary.statuses) == ["dropped" if outcome == "dropped" else "kept"], summary.findings
             if outcome == "warning":
                 assert summary.warnings
             if "clean" in case:
@@ -73,7 +81,8 @@ def test_only_unfit_records_of_the_corpus_are_rejected(shared, outcome, subtests
 @pytest.mark.parametrize("workloads", SOURCES)
 def test_a_source_file_gives_the_steps_and_calls_of_its_workloads(shared, workloads):
     def calls(data):
-        return sorted(repr(step.calls) for conversation in read_conversations(data) for step in conversation.steps)
+        conversations = read_conversations(data, ReadOptions(ignore=("reward",)))  # The workloads keep failed episodes.
+        return sorted(repr(step.calls) for conversation in conversations for step in conversation.steps)
 
     clean = [shared / "workloads" / f"{name}.jsonl" for name in workloads]
     assert calls(shared / "corpus" / SOURCES[workloads]) == calls(clean)

@@ -57,7 +57,7 @@ def test_spelling_by_the_model_is_an_error_unless_literal(record):
     assert "control-text-in-output" not in codes(record, control_text="literal")
 
 
-def test_pitfall_25_spelled_tokens_are_counted_and_never_become_control_ids():
+def test_spelled_tokens_are_counted_and_never_become_control_ids():
     record, options = chat("a <turn|> b", "c <turn|> d"), FormatOptions(control_text="literal")
     inspector = Inspector([record], "tiny", options)
     [step] = inspector.record().steps
@@ -65,7 +65,7 @@ def test_pitfall_25_spelled_tokens_are_counted_and_never_become_control_ids():
     assert validate_data([record], options=options).counts["control-token spellings kept as text"] == 2
 
 
-def test_pitfall_21_text_beside_a_call_is_flagged_and_turns_balance():
+def test_text_beside_a_call_is_flagged_and_turns_balance():
     record = episode(text="One moment.")
     assert codes(record) == ["text-beside-call"]
     assert codes(record, call_text="drop") == []
@@ -92,8 +92,8 @@ def test_a_structured_result_is_flagged_until_a_form_is_chosen():
     ("messages", "code"),
     [
         ([user("?"), model("No.</think>", reasoning_content="Hm.")], "stray-think-tag"),
-        ([user("?"), model("No. <think>Hm.</think>")], "stray-think-tag"),
-        ([user("?"), model("No.<end_of_turn>")], "foreign-token"),
+        ([user("?"), model("Write <think> first.")], "stray-think-tag"),
+        ([user("?"), model("Gemma 3 ends with <end_of_turn>")], "foreign-token"),
         ([user("<|im_start|>user ?"), model("No.")], "foreign-token"),
         ([user("?"), model("No."), SYSTEM, user("?"), model("No.")], "late-system-message"),
         ([SYSTEM, model("Hello.")], "no-user-message"),

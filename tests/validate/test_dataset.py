@@ -31,7 +31,7 @@ def test_evaluation_data_that_asks_what_is_trained_is_flagged(cli, tmp_path):
 
 
 def test_a_reward_column_warns_once_if_it_varies_and_is_unused():
-    rows = [chat(f"{number}?", reward=number % 2, score=5) for number in range(6)]
+    rows = [chat(f"{number}?", reward=1 + number % 2, score=5) for number in range(6)]
     assert places(validate_data(rows)) == [("unused-score", 2)]
     assert places(validate_data(rows, reading=ReadOptions(where=("reward>=0",)))) == []
 
@@ -73,7 +73,7 @@ def test_data_that_leaves_nothing_fails_as_convert_does(rows, cli, tmp_path):
         convert_data(rows, tmp_path / "out", "tiny")
 
 
-def test_pitfall_22_the_loaded_template_is_compared_and_its_hash_is_stored(tmp_path):
+def test_the_loaded_template_is_compared_and_its_hash_is_stored(tmp_path):
     folder = shutil.copytree(Checkpoint("tiny").folder, tmp_path / "model")
     template = Checkpoint("tiny").template(FormatOptions())
 

@@ -17,13 +17,13 @@ def message(record, code):
     return next(finding.message for finding in findings(record) if finding.code == code)
 
 
-def test_pitfall_18_a_list_of_types_is_flagged_and_not_rewritten():
+def test_a_list_of_types_is_flagged_and_not_rewritten():
     record = chat(tools=[tool({"probe": {"type": ["string", "null"]}})])
     assert "parameters.properties.probe.type" in message(record, "schema-part-lost")
     assert "['STRING', 'NULL']" in render(record, "tiny")[0].prompt
 
 
-def test_pitfall_19_each_lost_keyword_is_given_with_its_path():
+def test_each_lost_keyword_is_given_with_its_path():
     properties = {"a": {"anyOf": [{"type": "string"}]}, "b": {"type": "array", "items": {"$ref": "#/$defs/p"}}}
     lost = message(chat(tools=[tool(properties, **{"$defs": {"p": {"type": "string"}}})]), "schema-part-lost")
     for path in ("parameters.properties.a.anyOf", "parameters.properties.b.items.$ref", "parameters.$defs"):
@@ -51,18 +51,18 @@ def test_bookkeeping_keywords_are_not_worth_a_warning():
 
 
 @pytest.mark.parametrize("name", ["description", "type", "properties", "required", "nullable"])
-def test_pitfall_20_a_parameter_named_like_a_keyword_renders_and_warns_of_ollama(name):
+def test_a_parameter_named_like_a_keyword_renders_and_warns_of_ollama(name):
     record = episode({name: "top"}, tool({name: {"type": "string"}}))
     assert codes(record) == ["keyword-parameter"] and "Ollama" in message(record, "keyword-parameter")
     assert f'properties:{{{name}:{{type:<|"|>STRING' in render(record, "tiny")[0].prompt
 
 
-def test_pitfall_23_keys_that_are_not_identifiers_are_flagged_at_any_depth():
+def test_keys_that_are_not_identifiers_are_flagged_at_any_depth():
     assert codes(chat(tools=[tool({"top probe": {"type": "string"}})])) == ["unparsable-key"]
     assert "'a b'" in message(episode({"probe": [{"a b": 1}]}, tool({"probe": {}})), "unparsable-key")
 
 
-def test_pitfall_24_hyphenated_names_and_braces_in_strings_round_trip_quietly():
+def test_hyphenated_names_and_braces_in_strings_round_trip_quietly():
     record = episode({"probe": "}{ a:{b}"}, name="read-kiln.v2")
     assert codes(record) == []
     [parsed] = parse_completion(render(record, "tiny")[0].completion).calls
@@ -114,7 +114,7 @@ def test_a_remote_reference_is_never_fetched():
     assert "unusable-schema" in found and requests == []
 
 
-def test_pitfall_19_the_expansion_of_references_is_bounded():
+def test_the_expansion_of_references_is_bounded():
     doubling = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(40)} | {"d40": {}}
     doubling["d0"]["$schema"] = "https://json-schema.org/draft/2020-12/schema"
     for definitions in (doubling, {"d0": {"$ref": "#/$defs/d0"}}):

@@ -1,11 +1,10 @@
 """Parquet and Arrow files, and the datasets of the `datasets` library. Lines are numbers of rows, from 1."""
 
-__lazy_modules__ = ["datasets", "pyarrow", "pyarrow.parquet"]
+__lazy_modules__ = ["pyarrow", "pyarrow.parquet"]
 
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
-import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -18,7 +17,6 @@ _BATCH_ROWS = 256
 
 
 def arrow_records(stream: IO[bytes], file: str, parquet: bool) -> Iterator[Record]:
-
     try:
         if parquet:
             batches = pq.ParquetFile(stream, buffer_size=2**20).iter_batches(_BATCH_ROWS, use_threads=False)
@@ -44,19 +42,11 @@ def dataset_records(dataset: Any, file: str) -> Iterator[Record]:
     return _records(dataset.with_format("arrow").iter(_BATCH_ROWS), file)
 
 
-def hub_records(name: str, config: str | None, split: str, file: str) -> Iterator[Record]:
-
-    try:
-        dataset = datasets.load_dataset(name, config, split=split)
-    except Exception as error:  # The library raises a dozen kinds, from itself and from its HTTP client.
-        reason = str(error).strip().partition("\n")[0]
-        raise UsageError(f"{file} is not a file here, and the Hub did not give it as a dataset: {reason}") from None
-    return dataset_records(dataset, file)
-
-
 def _records(batches: Iterable[Any], file: str) -> Iterator[Record]:
     line = 0
     for batch in batches:
+        if repeated := next((name for name in batch.schema.names if batch.schema.names.count(name) > 1), None):
+            raise Gemma4Error(f"{file} has two columns that are called {repeated!r}. Rename one.")
         with_json = [column for column in batch.schema if "arrow.json" in str(column.type)]
         for row in batch.to_pylist(maps_as_pydicts="lossy"):
             line += 1

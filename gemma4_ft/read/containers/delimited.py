@@ -2,34 +2,36 @@
 
 import csv
 import io
-from collections.abc import Iterator
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import IO, Any
 
 from gemma4_ft.errors import Gemma4Error
-from gemma4_ft.findings import Code, RecordStopped
-from gemma4_ft.read.columns import NAMES, fold
+from gemma4_ft.findings import RecordStopped
+from gemma4_ft.read.containers.header import HEAD_ROWS, RAGGED_ROW, TITLE_ROWS, Header, likeness
 from gemma4_ft.read.decode import MAX_RECORD_BYTES, too_large
 from gemma4_ft.read.records import Record
 
-RAGGED_ROW = Code("ragged-row", "error", "Put double quotes around cells that hold the separator or a line break.")
-
 _DELIMITERS = ",;\t|"
-_HEAD_LINES, _TITLE_LINES = 50, 12
-_SUFFICIENT = ("messages", "conversations", "text")
-_KNOWN = frozenset({*chain.from_iterable(NAMES.values()), "chosen", "rejected"})
+_QUOTED = re.compile(r'"((?:[^"]|"")*+)"')
+_QUOTE_LEFT_OPEN = re.compile(r'"(?:[^"]|"")*+')
 
 
 def delimited_records(stream: IO[bytes], file: str, tabs: bool) -> Iterator[Record]:
     csv.field_size_limit(MAX_RECORD_BYTES)
     text = io.TextIOWrapper(stream, encoding="utf-8-sig", newline=None)
     try:
-        head = list(islice(text, _HEAD_LINES))
+        head = list(islice(text, HEAD_ROWS))
         if any(line.strip() for line in head):
             start, delimiter = _find_header(head, "\t" + _DELIMITERS if tabs else _DELIMITERS)
             # Padding after the separator is told by the header, since a cell may well begin with a space.
             padded = f"{delimiter} " in head[start]
-            reader = csv.reader(chain(head[start:], text), delimiter=delimiter, skipinitialspace=padded, strict=True)
+            lines = chain(head[start:], text)
+            reader: Any = csv.reader(lines, delimiter=delimiter, skipinitialspace=padded, strict=True)
+            if delimiter == "\t" and '"' not in head[start] and not padded:
+                reader = _TabReader(lines, width=head[start].count("\t") + 1)
             yield from _rows(reader, start, file)
     except UnicodeDecodeError as error:
         before = error.object[max(error.start - 30, 0) : error.start].decode(errors="ignore")
@@ -44,26 +46,55 @@ def delimited_records(stream: IO[bytes], file: str, tabs: bool) -> Iterator[Reco
 
 def _find_header(head: list[str], delimiters: str) -> tuple[int, str]:
     """The line and separator that look most like the start of a table. Titles and notes may stand above it."""
-    choices = [(start, delimiter) for start in range(min(len(head), _TITLE_LINES)) for delimiter in delimiters]
-    return max(choices, key=lambda choice: _likeness(head[choice[0] :], choice[1]))
+    choices = [(start, delimiter) for start in range(min(len(head), TITLE_ROWS)) for delimiter in delimiters]
+    return max(choices, key=lambda choice: likeness(list(csv.reader(head[choice[0] :], delimiter=choice[1]))))
 
 
-def _likeness(lines: list[str], delimiter: str) -> tuple[bool, ...]:
-    """Known names count most, then a filled row that is as wide as those below it. Of equals, the first wins."""
-    cells = next(csv.reader(lines[:1], delimiter=delimiter), [])
-    names = [fold(cell) for cell in cells if cell.strip()]
-    if not names:
-        return ()
-    known = _KNOWN.intersection(names)
-    if len(known) > 1 or not known.isdisjoint(_SUFFICIENT):
-        return (True, len(names) > 1)
-    widths = [len(row) for row in csv.reader(lines, delimiter=delimiter) if any(row)]
-    is_table = len(names) > 1 and len(names) * 2 > len(cells)
-    return (False, is_table, is_table and widths.count(len(cells)) > 0.8 * len(widths))
+class _TabReader:
+    """Like `csv.reader`. But most programs write TSV without quoting, so a quote is text unless a cell needs it.
+
+    A cell needs quotes if it holds a tab or a line break, and then its line is no whole row. Spreadsheets also quote
+    a cell that holds a quote, which they double.
+    """
+
+    def __init__(self, lines: Iterable[str], width: int) -> None:
+        self.lines, self.width, self.line_num = iter(lines), width, 0
+        self.ahead: deque[str] = deque()
+        self.quoted = csv.reader(iter(self._next_line, ""), delimiter="\t", strict=True)
+
+    def __next__(self) -> list[str]:
+        if not (line := self._next_line()):
+            raise StopIteration
+        cells = line.removesuffix("\n").split("\t")
+        if '"' not in line:
+            return cells
+        is_open = any(_QUOTE_LEFT_OPEN.fullmatch(cell) for cell in cells)
+        if not is_open or (len(cells) == self.width and self._next_is_row()):
+            return [self._unquoted(cell) for cell in cells]
+        self.ahead.appendleft(line)
+        self.line_num -= 1
+        return next(self.quoted)
+
+    def _next_line(self) -> str:
+        line = self.ahead.popleft() if self.ahead else next(self.lines, "")
+        self.line_num += bool(line)
+        return line
+
+    def _next_is_row(self) -> bool:
+        while not any(line.strip() for line in self.ahead):
+            if not (line := next(self.lines, "")):
+                return True
+            self.ahead.append(line)
+        return self.width > 1 and self.ahead[-1].count("\t") + 1 == self.width
+
+    @staticmethod
+    def _unquoted(cell: str) -> str:
+        quoted = _QUOTED.fullmatch(cell)
+        return quoted[1].replace('""', '"') if quoted and ('""' in quoted[1] or not quoted[1]) else cell
 
 
 def _rows(reader: Any, skipped: int, file: str) -> Iterator[Record]:
-    header: list[str] = []
+    header = None
     while True:
         line = skipped + reader.line_num + 1
         try:
@@ -75,18 +106,7 @@ def _rows(reader: Any, skipped: int, file: str) -> Iterator[Record]:
             message = f"The quotes in {span} do not pair up ({error}). Inside a quoted cell, a quote is written twice."
             yield Record(file, line, {}, too_large() if "limit" in str(error) else RecordStopped(RAGGED_ROW, message))
             continue
-        if not header:
-            header = _header(cells, line, file)
-        elif "".join(cells).strip() and [cell.strip() for cell in cells] != header:
-            row = {name: cell for name, cell in zip(header, cells + [""] * len(header), strict=False) if name}
-            fault = None
-            if "".join(cells[len(header) :]).strip():
-                fault = RecordStopped(RAGGED_ROW, f"The row has {len(cells)} cells, but the header has {len(header)}.")
-            yield Record(file, line, row, fault)
-
-
-def _header(cells: list[str], line: int, file: str) -> list[str]:
-    names = [fold(cell) for cell in cells]
-    if repeated := next((name for name in names if name in _KNOWN and names.count(name) > 1), None):
-        raise Gemma4Error(f"{file}:{line}: two columns are called {repeated!r}. Rename one.")
-    return [cell.strip() for cell in cells]
+        if header is None:
+            header = Header(cells, file, line)
+        elif record := header.record(cells, line):
+            yield record

@@ -8,16 +8,21 @@ from typing import IO
 
 import msgspec
 
+from gemma4_ft.conversation import Json
 from gemma4_ft.errors import Gemma4Error
 from gemma4_ft.findings import RecordStopped
+from gemma4_ft.read.columns import NAMES, fold, folded
+from gemma4_ft.read.containers.message_rows import conversation_key, is_message_row
 from gemma4_ft.read.decode import INVALID_JSON, MAX_RECORD_BYTES, too_large
 from gemma4_ft.read.records import Record
+from gemma4_ft.read.selection import HELD_OUT_SPLITS
 
 _CHUNK = 2**20
 _UP_TO_BRACKET = re.compile(rb'(?:[^"\[\]{}]++|"(?:[^"\\]++|\\.)*+")*+([\[\]{}])', re.DOTALL)
 _GAP = re.compile(rb"[\s,]*+")
 _SCALAR = re.compile(rb'"(?:[^"\\]++|\\.)*+"|[^\s,"\[\]{}]++(?=[\s,"\[\]{}])|[\]}]', re.DOTALL)
 _WRAPPERS = ("data", "records", "rows", "examples", "instances", "items", "samples", "dataset", "train")
+_ABOUT_THE_FILE = ("name", "title", "description", "about", "info", "notes", "readme", "features", "schema", "canary")
 
 
 def json_records(stream: IO[bytes], file: str) -> Iterator[Record]:
@@ -136,19 +141,61 @@ def _fields(raw: bytes) -> dict[str, msgspec.Raw]:
 
 
 def _is_message(raw: bytes) -> bool:
-    """A list of messages is one record."""
-    keys = {key.lower() for key in _fields(raw)}
-    return {"role", "content"} <= keys or {"from", "value"} <= keys or {"role", "parts"} <= keys
+    """A list of messages is one record, unless they say which conversation each belongs to."""
+    return is_message_row(row := _decoded(raw)) and conversation_key(row) is None
+
+
+def _decoded(raw: bytes) -> Json:
+    try:
+        return msgspec.json.decode(raw)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return None
 
 
 def _unwrapped(record: Record) -> Iterator[Record]:
-    """The records of a file that is one object around their list, such as `{"data": [...]}`."""
+    """The records of a file that is one object around their list, such as `{"data": [...]}`.
+
+    The object's other keys, such as a system prompt or tools, hold for every record, so each record gains them.
+    """
     fields = _fields(record.raw)
-    lists = {key: bytes(value) for key, value in fields.items() if re.match(rb"\[\s*\{", value)}
-    names = [key for key in lists if key.lower() in _WRAPPERS]
-    if len(names) != 1 or len(lists) != 1:
+    name = _list_of_records(fields, record.file)
+    if name is None:
         yield record
         return
-    scanner = _Scanner(iter([lists[names[0]]]), b"\n", record.file)
-    scanner.line = record.line + record.raw.count(b"\n", 0, record.raw.find(lists[names[0]][:200]))
-    yield from scanner.records()
+    listed = bytes(fields.pop(name))
+    shared = {key: value for key, value in fields.items() if fold(key) not in _ABOUT_THE_FILE}
+    scanner = _Scanner(iter([listed]), b"\n", record.file)
+    scanner.line = record.line + record.raw.count(b"\n", 0, record.raw.find(listed[:200]))
+    for item in scanner.records():
+        yield item._replace(raw=_with_keys(item.raw, shared)) if shared and not item.fault else item
+
+
+def _list_of_records(fields: dict[str, msgspec.Raw], file: str) -> str | None:
+    lists = [key for key, value in fields.items() if re.match(rb"\[\s*(\[\s*)?\{", value)]
+    if splits := [key for key in lists if fold(key) in HELD_OUT_SPLITS and len(lists) > 1]:
+        raise Gemma4Error(f"{file} holds the split {splits[0]!r} beside other data. Save each in a file of its own.")
+    names = [key for key in lists if fold(key) in _WRAPPERS]
+    if not names and not any(fold(key) in NAMES["prompt"] for key in fields):
+        names = [key for key in lists if _holds_records(key, bytes(fields[key]))]
+    has_own_messages = any(fold(key) == "messages" and key not in names for key in fields)
+    return names[0] if len(names) == 1 and not has_own_messages else None
+
+
+def _holds_records(key: str, listed: bytes) -> bool:
+    opening = next(_Scanner(iter([listed]), b"\n", key).records(), None)
+    item = folded(_decoded(opening.raw)) if opening else {}
+    if any(isinstance(item.get(name), list) for name in NAMES["messages"]):
+        return True
+    # Under these names, questions and answers are the turns of one conversation.
+    may_be_turns = fold(key) in (*NAMES["messages"], *NAMES["history"]) or "turn" in fold(key) or "exchange" in key
+    has_answer = not item.keys().isdisjoint((*NAMES["response"], *NAMES["chosen"]))
+    return has_answer and not item.keys().isdisjoint(NAMES["prompt"]) and not may_be_turns
+
+
+def _with_keys(raw: bytes, shared: dict[str, msgspec.Raw]) -> bytes:
+    """A record's own key outranks the file's. Its bytes stay, so that the decoder still sees all of their faults."""
+    if raw.startswith(b"["):
+        raw = b'{"messages":%s}' % raw
+    own = {fold(key) for key in _fields(raw)}
+    added = {key: value for key, value in shared.items() if fold(key) not in own}
+    return msgspec.json.encode(added)[:-1] + b"," + raw[1:] if added and own else raw

@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 from gemma4_ft.conversation import Json
 from gemma4_ft.findings import Code, Notes, RecordStopped
-from gemma4_ft.read.columns import NAMES, first
+from gemma4_ft.read.columns import NAMES, is_filled
+from gemma4_ft.read.draft import Draft
+from gemma4_ft.read.fields import Columns
 from gemma4_ft.read.values import as_text
 
 NOT_SPEECH = Code("not-a-speech-row", "error", "Fill it in, or name its column: --map audio=, text= or response=.")
@@ -32,8 +34,9 @@ class Speech(NamedTuple):
     target: str | None = None
 
 
-def as_chat(record: dict[str, Json], speech: Speech, notes: Notes) -> dict[str, Json]:
+def as_chat(record: Columns, speech: Speech, draft: Draft) -> None:
     """The recording follows the instruction, so that all rows of an optimizer step share that."""
+    notes, draft.dialect = draft.notes, "speech"
     recording = _cell(record, _RECORDING, "recording")
     if speech.target is None:
         prompt = _TRANSCRIBE.format(speech.language)
@@ -45,11 +48,15 @@ def as_chat(record: dict[str, Json], speech: Speech, notes: Notes) -> dict[str, 
         answer = f"{transcript}\n{speech.target}: {translation}"
     question = [{"type": "text", "text": prompt}, {"type": "audio"}]
     messages = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
-    return {"messages": messages, "audios": recording, "system": first(record, NAMES["system"])}
+    for name in [name for name in record if name not in NAMES["system"]]:
+        record.use(name, "bookkeeping")  # Such tables describe the speaker, and spell the transcript in several ways.
+    record.update(messages=messages, audios=recording)
+    record.find_parts()
 
 
-def _cell(record: dict[str, Json], names: tuple[str, ...], what: str) -> Json:
-    value = first(record, names)
+def _cell(record: Columns, names: tuple[str, ...], what: str) -> Json:
+    name = next((name for name in names if is_filled(record.get(name))), None)
+    value = None if name is None else record.use(name, what)
     if value is None or (isinstance(value, str) and not value.strip()):
         raise RecordStopped(NOT_SPEECH, f"The record has no {what} under any of: {', '.join(names)}.")
     return value

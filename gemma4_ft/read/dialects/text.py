@@ -1,56 +1,154 @@
-"""A whole conversation already formatted for a model: Gemma 4, Gemma 1 to 3, ChatML or Llama 3."""
+"""A conversation that is already formatted for a model, whole or split over a prompt and an answer."""
 
 import re
 
-from gemma4_ft.conversation import Conversation, Media, Model, System, User
-from gemma4_ft.findings import RecordStopped
-from gemma4_ft.format.gemma3 import UNBALANCED_TURN, parse_gemma3
+from gemma4_ft.conversation import Conversation, Json, Media, Model, System, User
+from gemma4_ft.format.gemma3 import strip_bos
 from gemma4_ft.format.parse import parse_text
-from gemma4_ft.read.dialects.chat import read_messages
-from gemma4_ft.read.dialects.transcript import is_transcript, read_transcript
+from gemma4_ft.read.dialects import harmony
+from gemma4_ft.read.dialects.chat import ROLES, read_messages
+from gemma4_ft.read.dialects.templates import GEMMA3, INST, Template, template_of, without_bos
 from gemma4_ft.read.draft import Draft
+from gemma4_ft.read.values import embedded
 
-_OTHER_TURNS = {
-    "<|im_start|>": re.compile(r"(\w+)[ \t]*\n(.*)<\|im_end\|>\s*(?:<\|endoftext\|>\s*)?", re.DOTALL),
-    "<|start_header_id|>": re.compile(r"(\w+)<\|end_header_id\|>(.*)<\|eo[tm]_id\|>\s*(?:<\|end_of_text\|>\s*)?", re.S),
+# FunctionGemma has the grammar of Gemma 4, in other tokens.
+_FUNCTIONGEMMA = {
+    "<start_function_call>": "<|tool_call>",
+    "<end_function_call>": "<tool_call|>",
+    "<start_function_response>": "<|tool_response>",
+    "<end_function_response>": "<tool_response|>",
+    "<start_function_declaration>": "<|tool>",
+    "<end_function_declaration>": "<tool|>",
+    "<escape>": '<|"|>',
 }
-_CLOSERS = {
-    "<|turn>": "<turn|>",
-    "<start_of_turn>": "<end_of_turn>",
-    "<|im_start|>": "<|im_end|>",
-    "<|start_header_id|>": "<|eot_id|>",
-}
-_OPENING = re.compile(rf"\s*(?:<bos>\s*|<\|begin_of_text\|>)*({'|'.join(map(re.escape, _CLOSERS))})")
+_RESULT_TURN = re.compile(r"(<end_of_turn>\s*<start_of_turn>(?:developer|tool)\s*)?(<\|tool_response>response:)")
+_AFTER_RESULT = re.compile(r"<tool_response\|>\s*<end_of_turn>\s*<start_of_turn>model\n")
+_LLAMA2_SYSTEM = re.compile(r"\[INST\]\s*<<SYS>>(.*?)<</SYS>>", re.DOTALL)
+_OPENED_THOUGHT = re.compile(r"\s*(<think>)?\s*")
 
 
-def is_formatted(text: object) -> bool:
-    return isinstance(text, str) and bool(_OPENING.match(text))
+def as_gemma4(text: str) -> str:
+    for token, ours in _FUNCTIONGEMMA.items():
+        text = text.replace(token, ours)
+    return text
 
 
-def joined(prompt: str, completion: str) -> str:
-    """A formatted prompt and its completion as one text. Many tools leave the last stop token to the trainer."""
-    opening = _OPENING.match(prompt)
-    closer = _CLOSERS[opening[1]] if opening else ""
-    closed = completion.rstrip().removesuffix("<eos>").rstrip().endswith((closer, "<|tool_response>"))
-    return prompt + completion + ("" if closed else closer)
+def is_formatted(text: Json) -> bool:
+    """Whether a text opens with a model's own tokens for a turn."""
+    if not isinstance(text, str) or not text.lstrip().startswith(("<", "[")):
+        return False
+    if without_bos(text).startswith(("<|turn>", "<|start|>")):
+        return True
+    template = template_of(text)
+    return template is not None and not template.is_labels
+
+
+def is_conversation(text: str) -> bool:
+    """Whether a text has a user's turn and a model's, and nothing before them."""
+    if without_bos(text).startswith(("<|turn>", "<|start|>")):
+        return "<|turn>user" in text or "<|start|>user" in text
+    template = template_of(text)
+    opening = template.header.match(without_bos(text)) if template else None
+    return bool(template and opening and ROLES.get(template.role(opening)) != "model")
 
 
 def read_text(text: str, media: list[Media], draft: Draft) -> bool:
     """Whether the text is a conversation. Gemma 4 text takes its items out of `media`."""
     text.encode()  # Raises on a lone surrogate, which the parser would take for a control token.
-    opening = _OPENING.match(text)
-    if opening and opening[1] in _OTHER_TURNS:
-        _other(text, opening[1], draft)
+    template = template_of(text)
+    if without_bos(text).startswith("<|start|>"):
+        draft.dialect = "Harmony text"
+        read_messages(harmony.messages_in(without_bos(text), draft), draft)
+    elif template is GEMMA3 and "<start_function_" in text:
+        draft.dialect = "FunctionGemma text"
+        redraft(parse_text(_functiongemma_turns(text), draft.notes), draft)
+    elif template and not (template.is_labels and ("<|turn>" in text or "<start_of_turn>" in text)):
+        _read_turns(template, _turns(template, text, draft), draft)
     elif "<|turn>" in text or "<turn|>" in text:
-        _redraft(parse_text(text, draft.notes, _in_order(text, media)), draft)
+        draft.dialect = "Gemma 4 text"
+        redraft(parse_text(text, draft.notes, _in_order(text, media)), draft)
         media.clear()
     elif "<start_of_turn>" in text:
-        _redraft(parse_gemma3(text, draft.notes), draft)
-    elif is_transcript(text):
-        read_transcript(text, draft)
+        strip_bos(text, "<start_of_turn>", draft.notes)  # It says what stands before the first turn.
+        return False
     else:
         return False
     return True
+
+
+def read_split(prompt: str, completion: str, media: list[Media], draft: Draft, is_table: bool) -> bool:
+    """Whether a prompt and its completion are the two halves of a formatted text.
+
+    In a list of messages, text is data unless it is plainly another model's whole prompt, up to its answer's header.
+    """
+    bare = without_bos(prompt)
+    if bare.startswith("<|turn>") or (bare.startswith("<start_of_turn>") and "<start_function_" in prompt):
+        closer = "<turn|>" if bare.startswith("<|turn>") else "<end_of_turn>"
+        ends = (closer, "<|tool_response>", "<start_function_response>")
+        is_closed = completion.rstrip().removesuffix("<eos>").rstrip().endswith(ends)
+        return is_table and read_text(prompt + completion + ("" if is_closed else closer), media, draft)
+    if bare.startswith("<|start|>"):
+        header = "" if "<|message|>" in completion or prompt.endswith("<|message|>") else "<|message|>"
+        return read_text(prompt + header + completion, media, draft)
+    template = template_of(prompt) or template_of(f"{prompt}\n{completion}")
+    if template is None or (template.is_labels and not is_table):
+        return False
+    headers = list(template.header.finditer(bare))
+    if not headers:
+        return False
+    is_open = ROLES.get(template.role(headers[-1])) == "model"
+    ends_in_header = is_open and _OPENED_THOUGHT.fullmatch(bare, headers[-1].end())
+    if template.header.match(completion.lstrip()):
+        turns = _turns(template, f"{prompt}\n\n{completion.lstrip()}", draft, may_end_open=True)
+    elif not ends_in_header and (template.is_labels or not is_table):
+        return False
+    elif is_open:
+        *turns, _ = _turns(template, prompt, draft, may_end_open=True)
+        answer = bare[headers[-1].end() :] + completion
+        if template.is_labels or not template.header.search(answer):  # An answer may have headings of its own.
+            turns.append(("assistant", template.without_closers(answer)[0]))
+        else:
+            turns = _turns(template, prompt + completion, draft, may_end_open=True)
+    else:
+        turns = _turns(template, prompt, draft, may_end_open=True)
+        turns.append(("assistant", template.without_closers(completion)[0]))
+    _read_turns(template, turns, draft)
+    return True
+
+
+def _turns(template: Template, text: str, draft: Draft, may_end_open: bool = False) -> list[tuple[str, str]]:
+    if template is GEMMA3:
+        text = strip_bos(text, "<start_of_turn>", draft.notes)
+    elif template is INST:
+        text = _LLAMA2_SYSTEM.sub(r"[SYSTEM_PROMPT]\1[INST]", text)
+    return template.turns(text, may_end_open)
+
+
+def _read_turns(template: Template, turns: list[tuple[str, str]], draft: Draft) -> None:
+    draft.dialect = f"{template.name} text"
+    messages: list[dict[str, Json]] = []
+    for role, body in turns:
+        last = messages[-1] if messages else {"role": None}
+        if role == "tools":
+            draft.tools.append(body)
+        elif role == "after result":
+            messages += [{"role": "assistant", "content": body}] if body else []
+        elif role == "tool" and template is INST:
+            result = embedded(body.rpartition("[TOOL_CONTENT]")[2])
+            is_wrapped = isinstance(result, dict) and result.keys() <= {"content", "call_id", "name"}
+            messages.append({"role": role, "content": result.get("content") if is_wrapped else body})
+        elif template.name == "headed" and role in ("input", "user") and last["role"] == "user":
+            last["content"] = f"{last['content']}\n{body}".strip()  # as Alpaca's input follows its instruction
+        else:
+            messages.append({"role": "user" if role == "input" else role, "content": body})
+    read_messages(messages, draft)
+
+
+def _functiongemma_turns(text: str) -> str:
+    """A result may stand in a turn of its own, where Gemma 4 keeps it inside the model's."""
+    text = _RESULT_TURN.sub(r"\2", as_gemma4(text)).replace("<|tool_response><|tool_response>", "<|tool_response>")
+    text = _AFTER_RESULT.sub("<tool_response|>", text)
+    return text.replace("<start_of_turn>", "<|turn>").replace("<end_of_turn>", "<turn|>")
 
 
 def _in_order(text: str, media: list[Media]) -> list[Media]:
@@ -60,16 +158,7 @@ def _in_order(text: str, media: list[Media]) -> list[Media]:
     return placed + waiting["image"] + waiting["audio"]
 
 
-def _other(text: str, opener: str, draft: Draft) -> None:
-    messages = []
-    for piece in text.split(opener)[1:]:
-        if (turn := _OTHER_TURNS[opener].fullmatch(piece)) is None:
-            raise RecordStopped(UNBALANCED_TURN, f"No complete turn starts at {opener + piece[:60]!r}.")
-        messages.append({"role": turn[1], "content": turn[2].strip()})
-    read_messages(messages, draft)
-
-
-def _redraft(conversation: Conversation, draft: Draft) -> None:
+def redraft(conversation: Conversation, draft: Draft) -> None:
     """Parsed text must pass the same rules of order as any other dialect."""
     if conversation.tools:
         draft.tools = [conversation.tools]
@@ -80,10 +169,10 @@ def _redraft(conversation: Conversation, draft: Draft) -> None:
         elif isinstance(message, User):
             draft.turn("user").parts += message.parts
         else:
-            _step(message, draft)
+            redraft_step(message, draft)
 
 
-def _step(step: Model, draft: Draft) -> None:
+def redraft_step(step: Model, draft: Draft) -> None:
     draft.say("model", step.text)
     draft.think(step.thought)
     for call in step.calls:

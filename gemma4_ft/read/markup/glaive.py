@@ -7,9 +7,7 @@ from gemma4_ft.conversation import Json
 from gemma4_ft.read.draft import Draft, Turn
 from gemma4_ft.read.values import embedded
 
-CALL = "<functioncall>"
-
-_CALL = re.compile(rf"{CALL}\s*(?=\{{)")
+_CALL = re.compile(r"<functioncall>\s*(?=\{)")
 _QUOTED_ARGUMENTS = re.compile(r'\{\s*"name":\s*"([^"]*)",\s*"arguments":\s*\'(.*)\'\s*\}', re.DOTALL)
 _DECLARATION = re.compile(r'\{\s*"name"')
 _INTRODUCTION = "with access to the following functions. Use them if required"
@@ -18,6 +16,10 @@ _BOILERPLATE = re.compile(rf"[, ]*{re.escape(_INTRODUCTION)}[\s:-]*$|[^.\n]*\bfu
 
 def introduces_tools(turn: Turn) -> bool:
     return turn.role == "system" and any(isinstance(part, str) and _INTRODUCTION in part for part in turn.parts)
+
+
+def has_call(draft: Draft) -> bool:
+    return any(turn.role == "model" and _CALL.search(turn.text) for turn in draft.turns)
 
 
 def read_markup(draft: Draft, is_raw: bool) -> None:
