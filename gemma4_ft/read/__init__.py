@@ -7,7 +7,7 @@ from gemma4_ft.read.reader import read_conversation
 from gemma4_ft.read.records import Record
 from gemma4_ft.read.selection import unused_scores
 from gemma4_ft.read.sources import read_records, source_files, source_size
-from gemma4_ft.read.splits import check_sources, mixed_splits
+from gemma4_ft.read.splits import check_sources
 from gemma4_ft.read.tools import load_tools, read_tools
 
 __all__ = [
@@ -17,7 +17,6 @@ __all__ = [
     "check_sources",
     "decode_record",
     "load_tools",
-    "mixed_splits",
     "read_conversation",
     "read_records",
     "read_tools",

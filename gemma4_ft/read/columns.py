@@ -18,10 +18,13 @@ NAMES = {
         "prompt": "prompt instruction question query problem user human q input inputs input_text user_message"
         " user_content user_input user_prompt user_query message",
         "context": "context input contexts passage passages paragraph paragraphs document documents article background"
-        " evidence retrieved_context retrieved_contexts ctxs knowledge",
+        " evidence retrieved_context retrieved_contexts ctxs knowledge "
+        + " ".join(
+            f"{name}{gap}{n}" for name in ("context", "passage", "document") for gap in ("", "_") for n in range(10)
+        ),
         "response": "response completion output answer assistant solution gpt bot a target targets outputs"
         " output_text assistant_message assistant_content assistant_response bot_response model_response reply"
-        " response_body",
+        " response_body worked_solution full_solution detailed_solution long_answer final_answer",
         "thought": "thought reasoning reasoning_content thinking complex_cot cot chain_of_thought rationale",
         "history": "history chat_history conversation_history",
         "tools": "tools functions function available_tools tool_definitions tool_schemas",

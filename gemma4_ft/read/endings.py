@@ -73,6 +73,8 @@ def _check_reason(holder: Mapping[str, Json], subject: str) -> None:
     reason = first(holder, REASON_KEYS)
     if isinstance(reason, dict):
         reason = first(reason, ("type", "reason", "unified"))
+    if type(number := holder.get("finish_reason")) is int and number > 1:  # Gemini's SDK numbers them, and 1 is STOP.
+        raise _cut(subject, f"finish_reason {number}")
     if isinstance(reason := scalar(reason), str) and not _FINISHED.fullmatch(fold(reason.rpartition("Reason.")[2])):
         raise _cut(subject, reason)
 

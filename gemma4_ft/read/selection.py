@@ -96,12 +96,18 @@ def _telling(record: Columns, options: ReadOptions) -> Iterator[tuple[str, Json]
         inner: Mapping[str, Json] = folded(record[name]) if name in _HOLDERS else {}
         nested = [(f"{name}.{key}", inner[key]) for key in _telling_names(tuple(inner)) if key != "weight"]
         for path, value in [(name, record[name]), *nested]:
-            given = fold(record.mapped.get(path, path))
-            settled = options.tested | options.ignored
-            if any(each in (given, given.rpartition(".")[2]) or each.startswith(f"{given}.") for each in settled):
+            if _is_named(fold(record.mapped.get(path, path)), options):
                 continue
             if (value := scalar(value)) is not None:
                 yield path, value
+
+
+def _is_named(path: str, options: ReadOptions) -> bool:
+    """Whether an option names the column, a key inside it, or the object that holds it."""
+    for named in options.tested | options.ignored:
+        if named in (path, *path.split(".")) or named.startswith(f"{path}."):
+            return True
+    return False
 
 
 @lru_cache(maxsize=1024)

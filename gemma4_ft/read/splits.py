@@ -97,6 +97,3 @@ def _without_split(words: list[str]) -> str:
 def _words(name: str) -> list[str]:
     """Without the numbers of a shard such as test-00000-of-00002."""
     return re.findall("[a-z]+", re.sub(r"(hold|held)_out", r"\1out", fold(name)))
-
-
-mixed_splits = check_sources

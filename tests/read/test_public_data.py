@@ -18,7 +18,7 @@ SOURCES = {
 REJECTED = {
     "anthropic/lingua_requests.jsonl": {"unsupported-content": {31}},
     "gemini/lingua_requests.jsonl": {"empty-answer": {15}},
-    "openai_responses/lingua_requests.jsonl": {"unsupported-content": {2, 21, 27}},
+    "openai_responses/lingua_requests.jsonl": {"unsupported-content": {2, 21, 27}, "cut-answer": {21}},
     "openai_responses/pydantic_ai_requests.jsonl": {"unsupported-content": {4, 6, 9}},
     "openai_tools/lingua_requests.jsonl": {"empty-answer": {6, 7, 15}},
     "reasoning/xtuner_qwen35_multiturn.jsonl": {"video": {14, 15, 16, 17}},
@@ -52,6 +52,9 @@ def test_every_case_gives_its_result(shared, serving_view, tmp_path, subtests, c
             if outcome == "warning":
                 assert summary.warnings
             if "clean" in case:
+                for message in case["clean"]["messages"]:
+                    if "reasoning" in message:  # The yardstick knows only the longer name.
+                        message["reasoning_content"] = message.pop("reasoning")
                 assert steps_of(path, tmp_path) == list(serving_view(case["clean"], "large"))
             if "completions" in case:
                 prompts, completions = zip(*steps_of(path, tmp_path), strict=True)

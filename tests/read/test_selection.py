@@ -57,3 +57,32 @@ def test_a_mapped_column_that_is_missing_is_an_error(codes):
 
 def test_one_condition_needs_no_tuple(codes):
     assert [codes({"q": "Hi", "a": "Hello", "reward": n}, where="reward>=1") for n in (0, 1)] == [["filtered"], []]
+
+
+@pytest.mark.parametrize(
+    ("column", "failed", "fine"),
+    [
+        ("reward", "0.0", 0.01),
+        ("Reward", -1, -0.5),
+        ("resolved", False, True),
+        ("is_correct", "FALSE", "TRUE"),
+        ("success", 0, 1),
+        ("feedback", "thumbs-down", "thumbs-up"),
+        ("feedback", {"rating": -1}, {"rating": 1}),
+        ("rating", "\U0001f44e", 0),
+        ("thumbsDown", True, False),
+        ("metadata", {"resolved": False}, {"resolved": True}),
+    ],
+)
+def test_a_record_that_says_it_failed_is_dropped_unless_an_option_names_the_column(codes, column, failed, fine):
+    assert codes(ROW | {column: failed}) == ["failed-episode"]
+    assert codes(ROW | {column: fine}) == []
+    assert codes(ROW | {column: failed}, ignore=(column,)) == []
+    assert codes(ROW | {column: failed}, where=(f"{column}!=other",)) == []
+
+
+def test_an_answer_with_a_thumbs_down_is_only_context(read):
+    exchanges = [
+        [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello", "rating": n}] for n in (-1, 1)
+    ]
+    assert [step.trained for step in read([*exchanges[0], *exchanges[1]]).steps] == [False, True]

@@ -33,11 +33,20 @@ def open_request(record: Columns) -> bool:
                 record.aside[key] = record[key]
             record[key] = value
         record.is_request = True
-    if record.is_request:
-        record.find_parts()
+    if _is_example(record):
+        record.update(folded(record.pop("inputs")) | folded(record.pop("outputs")))
+    record.find_parts()
     if earlier := _stored_history(record):
         raise RecordStopped(MISSING_HISTORY, f"The conversation continues {earlier!r:.80}, which only the vendor has.")
     return record.is_request
+
+
+def _is_example(record: Columns) -> bool:
+    """LangSmith keeps the columns of a table in two objects."""
+    if "inputs" not in record or record.mapped:
+        return False
+    asks = not folded(record["inputs"]).keys().isdisjoint(NAMES["prompt"])
+    return asks and not folded(record.get("outputs")).keys().isdisjoint(NAMES["response"])
 
 
 def _is_envelope(name: str, record: Columns) -> bool:
@@ -146,7 +155,9 @@ def _is_reply_message(response: dict[str, Json], fields: dict[str, Json]) -> boo
 
 
 def _has_signs_of_api(fields: dict[str, Json]) -> bool:
-    if not fields.keys().isdisjoint((*endings.REASON_KEYS, "prompt_feedback", "usage", "usage_metadata")):
+    if not fields.keys().isdisjoint((*endings.REASON_KEYS, "prompt_feedback", "usage_metadata")):
+        return True
+    if any("tokens" in key for key in folded(fields.get("usage"))):
         return True
     if fields.get("object") in ("response", "error") or fields.keys() >= {"status_code", "body"}:
         return True

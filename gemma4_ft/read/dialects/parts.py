@@ -142,7 +142,7 @@ def _thought(part: Fields, draft: Draft) -> None:
     thought = part.take("thinking", "reasoning", "thought", "summary", *_TEXT_KEYS)
     if thought is None and first(part, ("signature", "data")):
         draft.fault(HIDDEN_THOUGHT, "has a thought that its vendor encrypted")
-    part.discard("details")  # Vercel's copy of the text
+    part.discard("details", "summaries")  # Vercel's copy of the text, and the captions in Claude's export
     for item in thought if isinstance(thought, list) else [thought or ""]:
         draft.think(item.get("text") if isinstance(item, dict) else item)
 

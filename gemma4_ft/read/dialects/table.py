@@ -33,6 +33,8 @@ def read_table(record: Columns, listed: list[Media], draft: Draft) -> bool:
         record.is_whole = True
         _read_whole(pair.chosen, listed, draft)
         pair = Pair(None, pair.rejected)
+        for name in record.names("messages"):
+            record.use(name, "not trained")
     elif (messages := _take_messages(record)) is not None:
         record.is_whole = True
         _read_whole(messages, listed, draft)
@@ -310,9 +312,9 @@ def _answer_column(record: Columns) -> str | None:
     # Where rows of two dialects share a table, each has nulls under the other's names, for the question too.
     if any(record[name] is None for name in record.names("prompt")):
         names = tuple(name for name in names if record[name] is not None) or names
-    is_short = names[0] == "answer" and len(str(record.get("solution") or "")) > len(str(record["answer"]))
-    if is_short:  # The worked solution ends in the short answer, and the ledger makes sure of that.
-        return "solution"
+    if names[0] == "answer":  # A worked solution has the short answer in it, and the ledger makes sure of that.
+        worked = [name for name in names if name.endswith(("solution", "long_answer"))]
+        return max(["answer", *worked], key=lambda name: len(str(record[name] or "")))
     return names[0]
 
 
@@ -352,6 +354,9 @@ def _choose(pair: Pair, record: Columns, draft: Draft) -> None:
     """Add the chosen answer, and train nothing that both sides share: that is the prompt."""
     draft.is_pair = True
     draft.saw("preference pair")
+    for name in record.names("response"):
+        if is_filled(pair.rejected) and record[name] == pair.rejected:
+            record.use(name, "not trained")
     turns = draft.turns
     after_user = max((at + 1 for at, turn in enumerate(turns) if turn.role == "user"), default=0)
     if pair.chosen is not None:

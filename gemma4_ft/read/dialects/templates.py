@@ -35,10 +35,20 @@ class Template:
         label = header[header.lastindex or 0].lower()
         return self.roles.get(label, label)
 
+    def headers(self, text: str) -> list[re.Match[str]]:
+        """An answer may have headings of its own, so only the next question's ends it."""
+        found: list[re.Match[str]] = []
+        for header in self.header.finditer(text):
+            in_answer = self is HEADED and found and self.role(found[-1]) == "assistant"
+            is_alike = not found or header[0].endswith(":") == found[0][0].endswith(":")
+            if not in_answer or (self.role(header) in ("user", "system") and is_alike):
+                found.append(header)
+        return found
+
     def turns(self, text: str, may_end_open: bool = False) -> list[tuple[str, str]]:
         """The role and text of each turn. Raises `RecordStopped`."""
         text = without_bos(text)
-        headers = list(self.header.finditer(text))
+        headers = self.headers(text)
         preface = text[: headers[0].start()].strip()
         turns = [("system", preface)] if preface and not _ALPACA_PREAMBLE.fullmatch(preface) else []
         for header, end in zip(headers, [*(later.start() for later in headers[1:]), len(text)], strict=True):
@@ -57,7 +67,7 @@ class Template:
 
 
 _ASKERS = dict.fromkeys(("human", "instruction", "question", "prompt", "prompter", "problem"), "user")
-_ANSWERERS = dict.fromkeys(("response", "answer", "output", "bot", "ai", "gpt", "chatbot", "solution"), "assistant")
+_ANSWERERS = dict.fromkeys(("response", "answer", "output", "bot", "ai", "gpt", "chatbot"), "assistant")
 _LABELS = _ASKERS | _ANSWERERS | {"context": "input", "function response": "tool"}
 
 GEMMA3 = Template("Gemma 3", re.compile(r"<start_of_turn>(\w+)[ \t]*\r?\n"), ("<end_of_turn>",), is_strict=True)
@@ -67,6 +77,18 @@ INST = Template(
     ("[/SYSTEM_PROMPT]", "[/AVAILABLE_TOOLS]"),
     {"inst": "user", "/inst": "assistant", "system_prompt": "system", "tool_results": "tool"}
     | {"/tool_results": "after result", "available_tools": "tools"},
+)
+HEADED = Template(
+    "headed",
+    re.compile(
+        r"(?:^##|###) ?(System|Instruction|Input|Context|Question|Prompt|Problem|Human|User|Response|Answer|Output"
+        r"|Assistant)(?::|[ \t]*\r?$)",
+        re.MULTILINE | re.IGNORECASE,
+    ),
+    ("### End",),
+    _LABELS,
+    is_labels=True,
+    has_preface=True,
 )
 TEMPLATES = (
     GEMMA3,
@@ -93,18 +115,7 @@ TEMPLATES = (
         _LABELS,
     ),
     Template("Nemotron", re.compile(r"<extra_id_[01]>(System|User|Assistant)\n"), ("<extra_id_1>",)),
-    Template(
-        "headed",
-        re.compile(
-            r"(?:^#{2,3}|###) ?(System|Instruction|Input|Context|Question|Prompt|Problem|Human|User|Response|Answer"
-            r"|Output|Assistant)(?::|[ \t]*\r?$)",
-            re.MULTILINE | re.IGNORECASE,
-        ),
-        ("### End",),
-        _LABELS,
-        is_labels=True,
-        has_preface=True,
-    ),
+    HEADED,
     Template(
         "labelled",
         re.compile(r"(?:^|(?<=\s)|(?<=\|>)|(?<=</s>))(USER|ASSISTANT|FUNCTION RESPONSE|SYSTEM):"),
@@ -135,7 +146,7 @@ def template_of(text: str) -> Template | None:
         if opening is None:
             continue
         roles = [template.role(header) for header in template.header.finditer(text)]
-        if template.is_labels and not ("user" in roles and "assistant" in roles):
+        if template.is_labels and not ({"user", "input"} & {*roles} and "assistant" in roles):
             continue
         if template is INST and "assistant" not in roles:
             continue

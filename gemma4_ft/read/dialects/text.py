@@ -7,7 +7,7 @@ from gemma4_ft.format.gemma3 import strip_bos
 from gemma4_ft.format.parse import parse_text
 from gemma4_ft.read.dialects import harmony
 from gemma4_ft.read.dialects.chat import ROLES, read_messages
-from gemma4_ft.read.dialects.templates import GEMMA3, INST, Template, template_of, without_bos
+from gemma4_ft.read.dialects.templates import GEMMA3, HEADED, INST, Template, template_of, without_bos
 from gemma4_ft.read.draft import Draft
 from gemma4_ft.read.values import embedded
 
@@ -93,7 +93,7 @@ def read_split(prompt: str, completion: str, media: list[Media], draft: Draft, i
     template = template_of(prompt) or template_of(f"{prompt}\n{completion}")
     if template is None or (template.is_labels and not is_table):
         return False
-    headers = list(template.header.finditer(bare))
+    headers = template.headers(bare)
     if not headers:
         return False
     is_open = ROLES.get(template.role(headers[-1])) == "model"
@@ -137,7 +137,7 @@ def _read_turns(template: Template, turns: list[tuple[str, str]], draft: Draft) 
             result = embedded(body.rpartition("[TOOL_CONTENT]")[2])
             is_wrapped = isinstance(result, dict) and result.keys() <= {"content", "call_id", "name"}
             messages.append({"role": role, "content": result.get("content") if is_wrapped else body})
-        elif template.name == "headed" and role in ("input", "user") and last["role"] == "user":
+        elif template is HEADED and role in ("input", "user") and last["role"] == "user":
             last["content"] = f"{last['content']}\n{body}".strip()  # as Alpaca's input follows its instruction
         else:
             messages.append({"role": "user" if role == "input" else role, "content": body})

@@ -52,7 +52,7 @@ def read_markup(draft: Draft, listed: list[Media], is_table: bool, literal: bool
                 has_template |= is_table and "#" in part[:4]
             elif turn.role == "user":
                 # A formatted prompt opens with a token, or ends in the label of the answer.
-                has_template |= part[:1] in "<[" or (is_table and part[-8:].rstrip()[-1:] in ":>")
+                has_template |= part[:1] in "<[" or (is_table and (part.rstrip()[-1:] in ":>" or "##" in part))
                 has_markup = has_markup or ("<" in part and _has_sign(part))
             elif "<" in part:
                 has_markup |= "</tool" in part or _THINK in part

@@ -9,10 +9,12 @@ from gemma4_ft.read.markup.mentions import first_use, runs_on
 UNCLOSED_THOUGHT = Code("unclosed-thought", "error", "Close the thought before the answer.")
 
 _OURS = {"<think>": "</think>", "<|channel>thought": "<channel|>"}
-_WORDS = "thinking thought thoughts reasoning reason scratchpad scratch_pad inner_monologue seed:think mm:think"
+_WORDS = "thinking thought thoughts reasoning scratchpad scratch_pad inner_monologue seed:think mm:think"
+_ALSO_FIELDS = ("<reason>", "<rationale>", "<analysis>", "<reflection>")  # of an answer in XML
 _CLOSERS = {
     **_OURS,
     **{f"<{word}>": f"</{word}>" for word in _WORDS.split()},
+    **{tag: tag.replace("<", "</") for tag in _ALSO_FIELDS},
     "<|begin_of_thought|>": "<|end_of_thought|>",
     "<|start_thinking|>": "<|end_thinking|>",
     "<|thinking|>": "<|/thinking|>",
@@ -23,6 +25,7 @@ _CLOSERS = {
 }
 OPENER = re.compile("|".join(map(re.escape, _CLOSERS)), re.IGNORECASE)
 CLOSER = re.compile("|".join(map(re.escape, _CLOSERS.values())), re.IGNORECASE)
+_ANSWER_FOLLOWS = re.compile(r"\s*(?:[^<\s]|<(?:answer|output|solution|response|tool))", re.IGNORECASE)
 _ANSWER_TOKENS = re.compile(
     r"<\|(?:begin_of_solution|START_RESPONSE)\|>(.*)<\|(?:end_of_solution|END_RESPONSE)\|>\s*", re.DOTALL
 )
@@ -35,6 +38,8 @@ def take_thought(text: str, draft: Draft, literal: bool) -> str:
         closing = _CLOSERS[opener[0].lower()]
         closer = re.compile(re.escape(closing), re.IGNORECASE).search(text, opener.end())
         if runs_on(opener) and (closer is None or text[opener.end() : closer.start()] in (" and ", " or ")):
+            return text
+        if opener[0].lower() in _ALSO_FIELDS and not (closer and _ANSWER_FOLLOWS.match(text, closer.end())):
             return text
         if closer is None:
             draft.fault(UNCLOSED_THOUGHT, f"opens a thought with {opener[0]}, but has no {closing}")
