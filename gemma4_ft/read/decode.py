@@ -14,9 +14,16 @@ import msgspec
 
 from gemma4_ft.conversation import Json
 from gemma4_ft.findings import Code, RecordStopped
-from gemma4_ft.read.fields import DUPLICATE_KEY
 from gemma4_ft.read.records import Record
-from gemma4_ft.read.values import MAX_DEPTH, NOT_JSON_VALUE, lone_surrogate, spelled_float, too_deep
+from gemma4_ft.read.values import (
+    MAX_DEPTH,
+    NOT_JSON_VALUE,
+    lone_surrogate,
+    refuse_repeats,
+    spelled_float,
+    too_deep,
+    without_repeats,
+)
 
 INVALID_JSON = Code("invalid-json", "error", "Mend the record. In JSONL, each line is one whole JSON value.")
 NOT_UTF8 = Code("not-utf8", "error", "Save the file as UTF-8.")
@@ -63,29 +70,19 @@ def _decode_json(raw: bytes) -> Json:
     except TypeError:  # It holds a `Spelled` number.
         as_written, data = data, _decode(raw)
         written_again = _encode(data)
+        if isinstance(data, list):  # A bare list of messages means the same.
+            data, as_written = {"messages": data}, {"messages": as_written}
         if isinstance(data, dict):
             data = SpelledRecord(data)
             data.as_written = as_written
-    # Of two equal keys the decoder keeps one, and the other's colon goes with it. Counting is far cheaper than
-    # Python's parser, which alone can name the key.
-    if written_again.count(b":") != raw.count(b":"):
-        json.loads(raw, object_pairs_hook=_without_repeats, parse_int=str)
+    refuse_repeats(raw, written_again)
     return data
-
-
-def _without_repeats(pairs: list[tuple[str, Json]]) -> dict[str, Json]:
-    fields: dict[str, Json] = {}
-    for key, value in pairs:
-        if key in fields:
-            raise RecordStopped(DUPLICATE_KEY, f"The key {key!r:.80} stands twice in one object, so one would be lost.")
-        fields[key] = value
-    return fields
 
 
 def _decode_as_python_does(raw: bytes) -> Json:
     """Python writes NaN into JSON, often in a column that nothing reads. Its parser also names faults better."""
     try:
-        return _plain(json.loads(raw.decode("utf-8-sig"), object_pairs_hook=_without_repeats))
+        return _plain(json.loads(raw.decode("utf-8-sig"), object_pairs_hook=without_repeats))
     except UnicodeDecodeError as error:
         before = raw[max(error.start - 30, 0) : error.start].decode(errors="ignore")
         raise RecordStopped(NOT_UTF8, f"The byte {raw[error.start]:#x} after {before!r} is not UTF-8.") from None

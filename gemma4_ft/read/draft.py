@@ -8,7 +8,7 @@ from gemma4_ft.findings import Code, Notes
 from gemma4_ft.read.fields import Fields, Place
 from gemma4_ft.read.options import ReadOptions
 from gemma4_ft.read.prose import ARGUMENT_KEYS, CALL_NAME_KEYS
-from gemma4_ft.read.values import check_plain, describe, embedded, parse
+from gemma4_ft.read.values import check_plain, describe, embedded, parse_strictly
 
 BAD_ARGUMENTS = Code("bad-arguments", "error", 'Write the arguments as one JSON object, such as {"city": "Oslo"}.')
 BAD_CALL = Code("bad-call", "error", 'Write a call as {"name": ..., "arguments": {...}}.')
@@ -197,7 +197,7 @@ class Draft:
         try:
             for _ in range(2):  # Logs often encode them twice.
                 if isinstance(arguments, str):
-                    arguments = parse(arguments) if arguments.strip() else None
+                    arguments = parse_strictly(arguments) if arguments.strip() else None
         except ValueError as error:
             self.fault(BAD_ARGUMENTS, f"calls {name} with {arguments!r:.80}, which is not JSON ({error})")
             return {}

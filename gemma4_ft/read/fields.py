@@ -8,10 +8,9 @@ from functools import lru_cache
 from typing import Literal
 
 from gemma4_ft.conversation import Json
-from gemma4_ft.findings import Code, RecordStopped
+from gemma4_ft.findings import RecordStopped
 from gemma4_ft.read.columns import NAMES, fold, is_filled
-
-DUPLICATE_KEY = Code("duplicate-key", "error", "Keep one of the two, or rename one.")
+from gemma4_ft.read.values import DUPLICATE_KEY
 
 Place = Literal["record", "message", "part", "call", "call without arguments"]
 

@@ -174,6 +174,8 @@ def _report_column(name: str, value: Json, record: Columns, draft: Draft) -> Non
         ways = f"It is a second answer: choose one with --map response=COLUMN, or pass {_flag('ignore', key)}"
     elif name in ("explanation", "steps", "analysis", "justification", "working") and not record.is_whole:
         ways += f", or {_flag('map', f'thought={key}')} if it leads to the answer"
+    elif not any(turn.role == "model" for turn in draft.turns):
+        ways += f", or {_flag('map', f'response={key}')} if it is the answer"
     elif record.is_whole or record.is_request:
         ways += ", or write it into the messages"
     elif prompt := _prompt_template(record):

@@ -5,6 +5,7 @@ import json
 import math
 import re
 import warnings
+from contextlib import suppress
 
 import msgspec
 
@@ -14,10 +15,12 @@ from gemma4_ft.findings import Code, RecordStopped
 TOO_DEEP = Code("too-deep", "error", "Flatten the value, or store it as a string.")
 NOT_JSON_VALUE = Code("not-json-value", "error", "Write it as a string, a finite number or null.")
 LONE_SURROGATE = Code("lone-surrogate", "error", "Remove it or complete the character: an emoji was probably cut.")
+DUPLICATE_KEY = Code("duplicate-key", "error", "Keep one of the two, or rename one.")
 
 MAX_DEPTH = 64
 _MAX_PYTHON_LITERAL = 1_000_000  # Python's parser needs some hundred times the memory of its input.
 
+_ESCAPED_COLON = re.compile(rb"\\u003[aA]")
 _WORDS = {"true": True, "false": False, "null": None, "": None}
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.ASCII)
 _OPENS_STRUCTURE = re.compile(r"\s*[\[{]")
@@ -53,6 +56,25 @@ def lone_surrogate(error: UnicodeEncodeError) -> RecordStopped:
     return RecordStopped(LONE_SURROGATE, f"After {before!r} comes {half!r}, which is only half of a character.")
 
 
+def refuse_repeats(raw: bytes, written_again: bytes) -> None:
+    """Raise if a key stands twice in one object of `raw`, given its decoded value encoded once more.
+
+    The decoder keeps one of the two, and the other's colon goes with it. Counting colons is far cheaper than Python's
+    parser, which alone can name the key. A colon that `raw` escapes could make up for a lost one.
+    """
+    if written_again.count(b":") != raw.count(b":") or (b"\\" in raw and _ESCAPED_COLON.search(raw)):
+        json.loads(raw, object_pairs_hook=without_repeats, parse_int=str)
+
+
+def without_repeats(pairs: list[tuple[str, Json]]) -> dict[str, Json]:
+    fields: dict[str, Json] = {}
+    for key, value in pairs:
+        if key in fields:
+            raise RecordStopped(DUPLICATE_KEY, f"The key {key!r:.80} stands twice in one object, so one would be lost.")
+        fields[key] = value
+    return fields
+
+
 def parse(text: str) -> Json:
     """JSON, or the Python literal that `str()` of a dict or a list leaves in a dataset. Raises `ValueError`."""
     try:
@@ -64,6 +86,15 @@ def parse(text: str) -> Json:
         raise lone_surrogate(error) from None
     except RecursionError:
         raise too_deep() from None
+
+
+def parse_strictly(text: str) -> Json:
+    """As `parse`, but a key that stands twice raises `RecordStopped`."""
+    value = parse(text)
+    if isinstance(value, dict) and text.count(":") > len(value):
+        with suppress(ValueError):  # It is a Python literal.
+            json.loads(text, strict=False, object_pairs_hook=without_repeats)
+    return value
 
 
 def _parse_loosely(text: str) -> Json:

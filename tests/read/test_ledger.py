@@ -31,12 +31,10 @@ def holders(value, inside=None):
         for item in value:
             yield from holders(item, inside)
     elif isinstance(value, dict):
-        is_listed = inside in (None, "messages", "conversations", "conversation", "contents", "input", "tool_calls")
-        if inside in ("content", "parts", "function", "function_call") or (
-            is_listed and inside and "messages" not in value
-        ):
-            if not all(isinstance(item, list) for item in value.values()) and "inputBodyJson" not in value:
-                yield value
+        is_listed = inside in ("messages", "conversations", "conversation", "contents", "input", "tool_calls")
+        is_wrapper = "messages" in value or "inputBodyJson" in value or all(type(v) is list for v in value.values())
+        if (is_listed or inside in ("content", "parts", "function")) and not is_wrapper:
+            yield value
         for key, item in value.items():
             if key not in ("tools", "arguments", "args", "response", "mapping", "output", "outputs"):
                 yield from holders(item, key)

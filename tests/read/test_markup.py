@@ -97,7 +97,8 @@ def test_the_tools_of_the_option_count_as_declared(tmp_path):
         answered(CALL, {"role": "tool", "content": "4 m"}, ANSWER),
         answered(TAGGED_CALLS[1] + f"response:depth{{value:<escape>4 m<escape>}}<end_function_response>{A}"),
         {
-            "text": f'<s>[INST] {Q}[/INST][TOOL_CALLS] [{CALL}]</s>[TOOL_RESULTS] {{"content": "4 m"}}[/TOOL_RESULTS] {A}</s>'
+            "text": f"<s>[INST] {Q}[/INST][TOOL_CALLS] [{CALL}]</s>[TOOL_RESULTS] "
+            f'{{"content": "4 m"}}[/TOOL_RESULTS] {A}</s>'
         },
         {
             "text": f"<start_of_turn>user\n{Q}<end_of_turn>\n<start_of_turn>model\n{TAGGED_CALLS[1]}"
@@ -108,7 +109,8 @@ def test_the_tools_of_the_option_count_as_declared(tmp_path):
             f"<start_of_turn>tool\n4 m<end_of_turn>\n<start_of_turn>assistant\n{A}<end_of_turn>"
         },
         {
-            "text": f"<|start|>user<|message|>{Q}<|end|><|start|>assistant{TAGGED_CALLS[-1]}<|start|>functions.depth to=assistant"
+            "text": f"<|start|>user<|message|>{Q}<|end|><|start|>assistant{TAGGED_CALLS[-1]}"
+            "<|start|>functions.depth to=assistant"
             f"<|channel|>commentary<|message|>4 m<|end|><|start|>assistant<|channel|>final<|message|>{A}<|return|>"
         },
         {

@@ -122,7 +122,7 @@ def test_all_after_the_fork_of_a_pair_is_trained(read):
         ({"prompt": Q, "response_a": A, "response_b": "No idea.", "winner": "tie (bothbad)"}, "no-winner"),
         ({"prompt": Q, "chosen": "", "rejected": "No idea."}, "empty-answer"),
         ({"prompt": Q, "response": None, "answer": "4"}, "empty-answer"),
-        ({"prompt": Q, "rejected": "No idea."}, "no-answer"),
+        ({"prompt": Q, "rejected": "No idea."}, "not-a-conversation"),
     ],
 )
 def test_no_answer_is_guessed(codes, record, code):

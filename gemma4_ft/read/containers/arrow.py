@@ -2,6 +2,7 @@
 
 __lazy_modules__ = ["pyarrow", "pyarrow.parquet"]
 
+import copy
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
@@ -39,7 +40,9 @@ def dataset_records(dataset: Any, file: str) -> Iterator[Record]:
     if getattr(dataset, "format", {}).get("type") == "custom" or not hasattr(dataset, "data"):
         rows = dataset.decode(False) if hasattr(dataset, "decode") and dataset.features else dataset
         return (Record(file, line, row) for line, row in enumerate(rows, 1))
-    return _records(dataset.with_format("arrow").iter(_BATCH_ROWS), file)
+    view = copy.copy(dataset)  # `with_format` would make a deep copy.
+    view.set_format("arrow")
+    return _records(view.iter(_BATCH_ROWS), file)
 
 
 def _records(batches: Iterable[Any], file: str) -> Iterator[Record]:

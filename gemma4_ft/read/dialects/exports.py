@@ -9,6 +9,7 @@ from gemma4_ft.read.fields import Columns
 
 def open_export(record: Columns, draft: Draft) -> bool:
     """Give an exported chat a list of `messages`. Returns whether the record is one."""
+    messages: Json
     if isinstance(record.get("mapping"), dict) and all("children" in folded(n) for n in record["mapping"].values()):
         nodes = _shown_branch(record.pop("mapping"), record.take("current_node"), "parent", draft)
         messages = [_chatgpt_message(node["message"]) for node in nodes if isinstance(node.get("message"), dict)]

@@ -23,7 +23,8 @@ _WINNER = re.compile(
     r"(winner|winning|best|better|chosen|preferred|selected)(_(response|answer|output|model))?(_(id|idx|index))?"
     r"|preference|choice|label"
 )
-_LONGEST_WINNER = len("conversation_a")
+_WINNER_NAME = re.compile(r"(?:(?:model|response|answer|output|conversation|option)_?)?([ab]|\d+)")
+_TIE = re.compile(r"(tie|draw|both|neither|equal)([_ ]\S{1,10})?")
 _SCORES = ("scores", "rewards", "ratings", "score", "reward", "rating", "overall_score")
 _RANKS = ("ranks", "rank", "ranking", "rankings")
 _ANSWER_IN_ITEM = (*NAMES["response"], "text", "content", "messages")
@@ -82,13 +83,14 @@ def _take_ranked(record: Columns, shape: _Shape) -> Pair | None:
     """Where the record names its answer in the usual way, other answers are only neighbours, for the ledger."""
     if any(name not in shape.lists for name in record.names("response")):
         return None
-    if any(len(str(record[name])) > _LONGEST_WINNER for name in record.names("chosen")):
+    chosen = [scalar(record[name]) for name in record.names("chosen")]
+    if any(each and not isinstance(each, int) and not _WINNER_NAME.fullmatch(fold(str(each)[:40])) for each in chosen):
         return None
     if shape.numbered and not _is_whole_already(record):
         answers = {suffix: record[name] for suffix, name in shape.numbered.items()}
         best = _winner(record, shape, list(answers)) or _best_of_numbered(record, list(answers))
         if best is None:
-            return _unranked(record, ", ".join(shape.numbered.values()))
+            raise _unranked(", ".join(shape.numbered.values()))
         for suffix, name in shape.numbered.items():
             record.use(name, "response" if suffix == best else "not trained")
         return _pair(answers.pop(best), next(iter(answers.values())))
@@ -102,7 +104,7 @@ def _take_ranked(record: Columns, shape: _Shape) -> Pair | None:
             record.use(name, "ranked answers")
             return _pair(_answer_of(items[index]), _answer_of(items[index - 1]))
         if name not in ("answers", *NAMES["response"]):
-            return _unranked(record, name)
+            raise _unranked(name)
     return None
 
 
@@ -120,10 +122,8 @@ def _pair(chosen: Json, rejected: Json) -> Pair:
     return Pair(chosen, rejected)
 
 
-def _unranked(record: Columns, names: str) -> None:
-    if any(is_filled(record[name]) for name in record.names("chosen")):
-        return
-    raise RecordStopped(SEVERAL_ANSWERS, f"The record has several answers in {names}, and nothing says which is best.")
+def _unranked(names: str) -> RecordStopped:
+    return RecordStopped(SEVERAL_ANSWERS, f"The record has several answers in {names}, and nothing says which is best.")
 
 
 def _are_alternatives(name: str, items: list[Json]) -> bool:
@@ -164,9 +164,9 @@ def _winner(record: Columns, shape: _Shape, suffixes: list[str]) -> str | None:
         if not isinstance(value := scalar(record[name]), str | int | float) or isinstance(value, bool):
             continue
         word = fold(value if isinstance(value, str) else f"{value:g}")
-        if word.startswith(("tie", "draw", "both", "neither", "equal")) and len(word) <= _LONGEST_WINNER:
+        if _TIE.fullmatch(word):
             raise RecordStopped(NO_WINNER, f"The record's {name} is {value}.")
-        named = re.sub(r"^(model|response|answer|output|conversation|option)_?", "", word)
+        named = found[1] if (found := _WINNER_NAME.fullmatch(word)) else None
         if named in ("a", "b") and suffixes == ["0", "1"]:
             named = str("ab".index(named))
         if named in suffixes:

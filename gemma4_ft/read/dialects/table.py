@@ -153,7 +153,7 @@ def _question(record: Columns, pair: Pair | None, draft: Draft) -> bool:
         chat.read_messages(messages, draft)
         _history(record, draft)
         return True
-    if not (pair or record.is_request or _has_answer(record)):
+    if not ((pair and pair.chosen is not None) or record.is_request or _has_answer(record)):
         return False
     if not record.is_request:
         draft.dialect = "table"

@@ -128,7 +128,7 @@ def _read_turns(template: Template, turns: list[tuple[str, str]], draft: Draft) 
     draft.dialect = f"{template.name} text"
     messages: list[dict[str, Json]] = []
     for role, body in turns:
-        last = messages[-1] if messages else {"role": None}
+        last = messages[-1] if messages else {"role": ""}
         if role == "tools":
             draft.tools.append(body)
         elif role == "after result":

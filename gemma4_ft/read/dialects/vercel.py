@@ -2,7 +2,7 @@
 
 from gemma4_ft.conversation import Json
 from gemma4_ft.read.columns import folded
-from gemma4_ft.read.draft import Draft, Role
+from gemma4_ft.read.draft import Draft, Role, Turn
 from gemma4_ft.read.endings import CUT_ANSWER
 from gemma4_ft.read.fields import Fields
 from gemma4_ft.read.media import file_from
@@ -52,7 +52,7 @@ def unwrap_output(output: Json) -> Json:
 def _call(call: Fields, name: str | None, draft: Draft) -> None:
     """Calls with no `step-start` between them were made together, so all of them stand before their results."""
     check_state(call, draft)
-    results = []
+    results: list[Turn] = []
     if not draft.step_ended:
         while draft.turns[-1].role == "tool" and draft.turns[-1].number == draft.number:
             results.insert(0, draft.turns.pop())

@@ -163,7 +163,9 @@ def python_calls(text: str, tools: Mapping[str, Tool]) -> list[Json] | None:
         return None
     try:
         statements = [statement.value for statement in ast.parse(text).body]  # type: ignore[attr-defined]
-        nodes = [node for each in statements for node in (each.elts if isinstance(each, ast.List) else [each])]
+        nodes: list[Json] = [
+            node for each in statements for node in (each.elts if isinstance(each, ast.List) else [each])
+        ]
         return [_python_call(node, tools) for node in nodes]
     except (SyntaxError, ValueError, AttributeError, TypeError, MemoryError, RecursionError):
         return None
