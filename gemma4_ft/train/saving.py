@@ -11,6 +11,8 @@ from trl import SFTTrainer
 
 from gemma4_ft.encode.checkpoint import Checkpoint
 from gemma4_ft.errors import Gemma4Error
+from gemma4_ft.format.options import FormatOptions
+from gemma4_ft.format.template import TemplateMismatch
 from gemma4_ft.model.adapters import ADAPTER_FILE, load_adapter_weights, save_adapter
 from gemma4_ft.model.fingerprint import Base
 from gemma4_ft.recipe.checkpoints import STAGING, checkpoints_in, is_sound, last_whole, publish, saving
@@ -37,6 +39,7 @@ class AdapterSaving(SFTTrainer):
         folder = Path(output_dir or self.args.output_dir)
         if self.args.should_save and folder.parent.name != STAGING:
             self.processing_class.save_pretrained(folder)
+            (folder / "chat_template.jinja").write_text(_template_of_training(self.checkpoint), "utf-8")
             processor = self.checkpoint.folder / "processor_config.json"
             if processor.is_file() and folder.resolve() != processor.parent.resolve():
                 shutil.copyfile(processor, folder / processor.name)
@@ -93,3 +96,11 @@ class AdapterSaving(SFTTrainer):
         self.accelerator.wait_for_everyone()
         if self.args.push_to_hub:
             self._push_from_checkpoint(str(run / name))
+
+
+def _template_of_training(checkpoint: Checkpoint) -> str:
+    """A tokenizer may have no template, or an older one, with which data converts only in the current format."""
+    try:
+        return checkpoint.template(FormatOptions())
+    except TemplateMismatch:
+        return checkpoint.template(FormatOptions(template="current"))

@@ -6,7 +6,7 @@ data:
   format: {}
   where: []
   map: {}
-eval_data: 0.3
+eval_data: 0.5
 eval_group: null
 media_root: null
 fetch_media: false
