@@ -1,6 +1,6 @@
 """Conversion beside its peers and on two cores, and every data command on small and large files.
 
-python -m benchmarks.convert [peers] [cores] [commands]
+python -m benchmarks.convert [peers] [cores] [commands] [split]
 """
 
 import json
@@ -18,6 +18,8 @@ from typing import Any
 from benchmarks.common import MB, WORKLOADS, published, quiet, run, scratch, table, test_data, workload
 from gemma4_ft import convert_data
 from gemma4_ft.encode.checkpoint import Checkpoint
+from gemma4_ft.recipe.run_data import load_data
+from gemma4_ft.recipe.schema import make_recipe
 
 
 def write(name: str, rows: Any) -> Path:
@@ -141,8 +143,30 @@ def commands() -> Iterator[Sequence[str]]:
         )
 
 
+def split() -> Iterator[Sequence[str]]:
+    """CPU seconds from converted trees to the two sides, with logs counted once and trained steps left out."""
+
+    def request(number: int, turns: int) -> Any:
+        roles = ("user", "assistant") * turns
+        messages = [{"role": role, "content": f"{number}.{place}"} for place, role in enumerate(roles)]
+        return {"messages": messages, "case": number // 3}
+
+    shapes = {
+        "1,000,000 rows": ((request(n, 1) for n in range(10**6)), [None, "case"]),
+        "a log of 100,000 requests": ((request(n // 4, n % 4 + 1) for n in range(10**5)), [None]),
+    }
+    for name, (rows, groups) in shapes.items():
+        trees = scratch() / "split-trees"
+        convert_data(rows, trees, "tiny", "tree", group_by="case", overwrite=True)
+        for group in groups:
+            recipe = make_recipe({"model": "tiny", "data": str(trees), "output": "unused", "eval_group": group})
+            start = time.process_time()
+            facts = load_data(recipe, Checkpoint("tiny")).facts()
+            yield name, str(group), f"{len(facts['eval_data'][0]['records']):,}", f"{time.process_time() - start:.1f}"
+
+
 def main() -> None:
-    parts = sys.argv[1:] or ["cores", "commands", "peers"]
+    parts = sys.argv[1:] or ["cores", "commands", "peers", "split"]
     quiet()
     if "cores" in parts:
         table("convert, the whole command", ("MB", "One core, s", "Two", "Ratio", "Same bytes", "Peak MB"), cores())
@@ -151,6 +175,8 @@ def main() -> None:
     if "peers" in parts:
         header = ("Data", "MB", "Ours, MB/s", "Ratio to apply_chat_template", "Ratio to renderers")
         table("Conversion to tokens on one core", header, peers())
+    if "split" in parts:
+        table("Holding out 5%", ("Data", "eval_group", "Rows held out", "Seconds"), split())
 
 
 if __name__ == "__main__":

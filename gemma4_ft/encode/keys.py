@@ -28,7 +28,8 @@ class StepKey(NamedTuple):
 
 class Keys(NamedTuple):
     openings: list[int]
-    """The first covers the input up to the first step. Each further one reaches over the next user turn."""
+    """The first covers the input up to the first step. Each further one reaches over the next user turn, and the last
+    over the step that answers all that input."""
     steps: list[StepKey]
     """Of the steps that are trained, in the order of the tree."""
     last_step: int
@@ -42,7 +43,7 @@ def keys_of(conversation: Conversation, trained: list[int], only_media: bool = F
 
     With `only_media`, the text of the input is left out of the openings: the speech prompts come from an option.
     """
-    history, opening = _hash(conversation.tools), 0
+    history, opening, answered = _hash(conversation.tools), 0, 0
     openings: list[int] = []
     steps: list[StepKey] = []
     rest: list[Json] = []
@@ -53,14 +54,17 @@ def keys_of(conversation: Conversation, trained: list[int], only_media: bool = F
             history = _hash([isinstance(message, System), parts], history)
             opening = _hash([part for part in parts if not (only_media and isinstance(part, str))], opening)
             continue
+        written = _encode([message.text.strip(), [(call.name, call.arguments) for call in message.calls]])
+        history = xxh3_64_intdigest(written, seed=history)
         if opening not in openings[-1:]:
             openings.append(opening)
-        history = _hash([message.text.strip(), [(call.name, call.arguments) for call in message.calls]], history)
+            answered = xxh3_64_intdigest(written, seed=opening)
         thought = message.thought.strip()
         steps.append(StepKey(history, _hash(thought) if thought else 0))
         rest += [steps[-1].thought, message.summary]
         for result in message.results:
             history = _hash([result.name, result.value, [_part(media) for media in result.media]], history)
+    openings.append(answered)
     return Keys(openings, [steps[number] for number in trained], steps[-1].key, _hash(rest, history))
 
 

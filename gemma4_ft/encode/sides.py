@@ -15,13 +15,18 @@ NO_GROUP = 0
 
 # An opening is a greeting if it starts this share of the conversations, and at least so many (or most, if fewer).
 _GREETING_SHARE, _GREETING_COUNT = 0.1, 10
+# Many answers to one question belong together, so it takes more before a prompt counts as a stock one.
+_STOCK_SHARE, _STOCK_COUNT = 0.25, 50
 
 
 def held_out_rows(
     openings: Hashes, counts: NDArray[np.integer], groups: Hashes, share: float, seed: int
 ) -> NDArray[np.bool_]:
     """Which rows are held out. `openings` holds those of each row in turn, `counts` of them (see `Keys`)."""
-    telling, is_greeting = _telling_openings(openings, counts)
+    last = np.cumsum(counts) - 1
+    inputs, answers = np.delete(openings, last), openings[last]
+    telling, is_greeting = _telling_openings(inputs, counts - 1)
+    telling = _past_stock_prompts(telling, answers, reached=telling == openings[last - 1])
     # A row that is only a greeting goes with its group, or it would tie all groups together.
     telling = np.where(is_greeting & (groups != NO_GROUP), groups, telling)
     draws = draw(_join_groups(telling, groups), seed)
@@ -66,6 +71,19 @@ def _telling_openings(openings: Hashes, counts: NDArray[np.integer]) -> tuple[Ha
         if not further.any():
             return openings[chosen], is_greeting
         chosen[further] += 1
+
+
+def _past_stock_prompts(telling: Hashes, answers: Hashes, reached: NDArray[np.bool_]) -> Hashes:
+    """Where much of the data has the same input, such as "Write a poem", the opening reaches over the answer.
+
+    `reached` marks the rows whose opening covers all their input already.
+    """
+    further = np.where(reached, answers, telling)
+    _, voters = np.unique(further, return_index=True)
+    seen, votes = np.unique(telling[voters], return_counts=True)
+    most = max(len(voters) // 2 + 1, _GREETING_COUNT)
+    stock = max(_STOCK_SHARE * len(voters), min(_STOCK_COUNT, most, len(voters)))
+    return np.where(np.isin(telling, seen[votes >= stock]), further, telling)
 
 
 def _join_groups(openings: Hashes, groups: Hashes) -> Hashes:

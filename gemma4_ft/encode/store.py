@@ -112,7 +112,7 @@ def token_keys(tree: Tree) -> Keys:
         if not steps:
             opening = xxhash.xxh3_64_intdigest(ids[: step.prompt].tobytes(), seed=media)
         steps.append(StepKey(xxhash.xxh3_64_intdigest(ids.tobytes(), seed=media), 0))
-    return Keys([opening], steps, steps[-1].key, steps[-1].key)
+    return Keys([opening, steps[0].key], steps, steps[-1].key, steps[-1].key)
 
 
 def tree_of(row: pa.Table) -> Tree:
@@ -227,8 +227,8 @@ def read_manifest(folder: Path) -> dict[str, Json] | None:
     return manifest
 
 
-def trees_of_tokens(folder: Path) -> Iterator[tuple[int, Tree, Keys | None]]:
-    """The record number, tree and keys of each conversation in a `tokens` folder."""
+def trees_of_tokens(folder: Path) -> Iterator[tuple[int, Tree, Keys, bool]]:
+    """The record number, tree and keys of each conversation in a `tokens` folder, and if those are `token_keys`."""
 
     def rows() -> Iterator[tuple[int, Row]]:
         for part in sorted(folder.glob("*.parquet")):
@@ -239,23 +239,32 @@ def trees_of_tokens(folder: Path) -> Iterator[tuple[int, Tree, Keys | None]]:
                     runs = runs_of([run for cell in media for run in cell.as_py()])
                     yield record.as_py(), (ids.values.to_numpy(), labels.values.to_numpy(), runs)
 
-    stored = _stored_keys(folder)
+    stored = _StoredKeys(folder)
     for record, group in groupby(rows(), itemgetter(0)):
         flat, keys = [row for _, row in group], stored.get(record)
         if keys is None:
-            yield record, tree_of_rows(flat), None
+            tree = tree_of_rows(flat)
+            yield record, tree, token_keys(tree), True
             continue
         tree = tree_of_rows(step for row in flat for step in steps_of_row(row))
-        if len(tree.steps) != len(keys.steps):  # `train_on` has hidden where steps end, so only the sides are known
-            keys = token_keys(tree)._replace(openings=keys.openings, content=keys.content)
-        yield record, tree, keys
+        if len(tree.steps) == len(keys.steps):
+            yield record, tree, keys, False
+        else:  # `train_on` has hidden where the steps end, so only the side is known
+            yield record, tree, token_keys(tree)._replace(openings=keys.openings, content=keys.content), True
 
 
-def _stored_keys(folder: Path) -> dict[int, Keys]:
-    if not (folder / KEYS_FILE).exists():
-        return {}
-    table = pa.ipc.open_stream(folder / KEYS_FILE).read_all()
-    return {
-        record: Keys(openings, list(map(StepKey, steps[::2], steps[1::2])), last_step, content)
-        for record, openings, steps, last_step, content in zip(*table.to_pydict().values(), strict=True)
-    }
+class _StoredKeys:
+    """A folder of format 1 has none."""
+
+    def __init__(self, folder: Path) -> None:
+        path = folder / KEYS_FILE
+        self._table = pa.ipc.open_stream(path).read_all() if path.exists() else _KEYS_SCHEMA.empty_table()
+        self._table = self._table.combine_chunks()
+        self._records = self._table["record"].to_numpy()
+
+    def get(self, record: int) -> Keys | None:
+        row = int(self._records.searchsorted(record))
+        if row == len(self._records) or self._records[row] != record:
+            return None
+        _, openings, steps, last_step, content = (column[row].as_py() for column in self._table.columns)
+        return Keys(openings, list(map(StepKey, steps[::2], steps[1::2])), last_step, content)

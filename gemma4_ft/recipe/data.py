@@ -104,8 +104,10 @@ def _check_converted(source: Source, manifest: dict[str, Json], checkpoint: Chec
 
 
 def _write_trees(tokens: Path, manifest: dict[str, Json], folder: Path) -> None:
+    any_by_tokens = False
     with atomic(folder) as new:
         with closing(store.TableWriter(new, "tree")) as writer:
-            for record, tree, keys in store.trees_of_tokens(tokens):
+            for record, tree, keys, by_tokens in store.trees_of_tokens(tokens):
                 writer.write(store.tree_rows(record, tree, keys))
-        store.write_manifest(new, {**manifest, "kind": "tree"})
+                any_by_tokens |= by_tokens
+        store.write_manifest(new, {**manifest, "kind": "tree", "keyed_by_tokens": any_by_tokens})

@@ -32,7 +32,7 @@ class Trees:
     @property
     def keyed_by_tokens(self) -> bool:
         """Data of format 1 has no keys, so it gets those of `store.token_keys`."""
-        return self.manifest.get("format_version") == 1
+        return self.manifest.get("keyed_by_tokens", self.manifest.get("format_version") == 1)
 
     def column(self, name: str) -> np.ndarray:
         return column_of(self.table, name).to_numpy()

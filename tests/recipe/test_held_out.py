@@ -104,6 +104,21 @@ def test_the_opening_reaches_past_a_greeting_which_is_then_not_scored(load):
     assert 4 <= len(per_conversation) <= 16 and set(per_conversation.values()) == {3}
 
 
+@pytest.mark.parametrize("others", [0, 40])
+def test_data_that_mostly_has_one_prompt_is_split_by_its_answers(load, others):
+    rows = [chat_record("Write a poem.", f"poem {number // 2}") for number in range(120)]
+    poems = [n // 2 for n in held(load(rows + log(others), eval_data=0.25)) if n < 120]
+    assert 6 <= len(set(poems)) <= 24 and len(poems) == 2 * len(set(poems))
+
+
+def test_held_out_data_without_keys_is_compared_by_its_tokens(load, tmp_path):
+    convert_data([chat_record(*"qa"), chat_record(*"rb")], tmp_path / "tokens", "tiny")
+    (tmp_path / "tokens" / ".keys").unlink()
+    raw = write_jsonl(tmp_path / "raw.jsonl", [chat_record(*"qa"), chat_record(*"sc")])
+    assert weights(load(raw, eval_data=str(tmp_path / "tokens")).held_out) == {"b": 1}
+    assert weights(load(tmp_path / "tokens", eval_data=str(raw)).held_out) == {"c": 1}
+
+
 def test_one_long_log_is_no_greeting(load):
     rows = requests_of(*map(str, range(60))) + [chat_record(f"q{number}", "a") for number in range(10)]
     for seed in range(4):
@@ -114,7 +129,7 @@ def test_one_long_log_is_no_greeting(load):
 def test_chains_of_openings_and_groups_stay_on_one_side_and_the_share_holds(seed):
     rng = np.random.default_rng(seed)
     openings, groups = rng.integers(1, 9000, (2, 4000), dtype=np.uint64)
-    side = held_out_rows(openings, np.ones(4000, int), groups, 0.2, seed)
+    side = held_out_rows(np.repeat(openings, 2), np.full(4000, 2), groups, 0.2, seed)
     assert not set(openings[side]) & set(openings[~side]) and not set(groups[side]) & set(groups[~side])
     assert side.mean() == pytest.approx(0.2, abs=0.04)
 
