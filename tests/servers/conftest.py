@@ -94,7 +94,7 @@ def tuned(request, checkpoint, tmp_path_factory):
     turns = [turn(*choice) for choice in product(("wind", "tide"), PORTS)]
     data = write_records(folder / "data.jsonl", turns)
     longer = [[{"role": "system", "content": "You work at a harbour."}, *turns[0], *turns[3], *turns[1]]]
-    trainer = {"learning_rate": 6e-3, "max_steps": 60, "warmup_steps": 5, "save_strategy": "no"}
+    trainer = {"learning_rate": 6e-3, "max_steps": 90, "warmup_steps": 5, "save_strategy": "no"}
     settings = {"batch_size": 4, "precision": "fp32", "eval_data": None, "format": options, "trainer": trainer}
     sources = [str(data)]
     if request.param == "thinking":

@@ -96,3 +96,12 @@ def test_ollama_counts_our_prompt_tokens_but_for_the_opening_of_a_thought_after_
     evaluation = evaluate(tuned.run, tuned.longer, server=ollama.url, max_new_tokens=1)
     for case, reply in zip(evaluation.cases.steps, evaluation.models["harbour:latest"].replies, strict=True):
         assert reply.prompt_tokens == len(case.prompt) - 3 * case.thought_opened, case.place
+
+
+def test_after_text_beside_a_call_ollama_counts_the_tokens_of_a_trained_prompt(tuned, ollama):
+    messages = [dict(message) for message in tuned.turn]
+    messages[1]["content"] = "One moment."
+    record = {"messages": messages, "tools": tuned.request["tools"]}
+    evaluation = evaluate(tuned.run, [record], server=ollama.url, max_new_tokens=1)
+    case, reply = evaluation.cases.steps[1], evaluation.models["harbour:latest"].replies[1]
+    assert not case.differs_from(reply.prompt_tokens + 3 * case.thought_opened), (reply.prompt_tokens, len(case.prompt))
