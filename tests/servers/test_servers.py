@@ -78,11 +78,13 @@ def test_eval_notices_a_server_with_the_wrong_thinking_flag(tuned, serve_by_card
 
 def test_ollama_runs_the_model_and_its_answer_after_a_result_is_content(tuned, ollama):
     messages = tuned.turn[:1]
-    called = ollama.post("/api/chat", messages=messages, stream=False, **tuned.request)["message"]
+    called = ollama.post("/api/chat", messages=messages, stream=False, options={"temperature": 0}, **tuned.request)[
+        "message"
+    ]
     (call,) = called["tool_calls"]
     assert (call["function"]["name"], call["function"]["arguments"]) == ("tide", {"port": "Dover"})
     messages += [called, {"role": "tool", "tool_name": "tide", "content": "high"}]
-    answer = ollama.post("/api/chat", messages=messages, stream=False, **tuned.request)
+    answer = ollama.post("/api/chat", messages=messages, stream=False, options={"temperature": 0}, **tuned.request)
     assert (answer["message"]["content"], answer["done_reason"]) == ("It is high", "stop")
     assert answer["message"].get("thinking", "").strip() == "Tell" * tuned.thinking
 
