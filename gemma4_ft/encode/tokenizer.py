@@ -92,7 +92,8 @@ class Tokenizer:
 
     @cached_property
     def _reference(self) -> Reference:
-        return Reference(self.path)
+        parts = msgspec.json.decode(self._definition, type=dict[str, msgspec.Raw])
+        return Reference(parts, msgspec.json.decode(parts["model"], type=_Bpe).vocab)
 
     @cached_property
     def _decoder(self) -> Any:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict
-from importlib.metadata import version
 from typing import Any
 
 import yaml
@@ -13,6 +12,7 @@ from gemma4_ft.encode.checkpoint import is_hub_name
 from gemma4_ft.export import commands
 from gemma4_ft.model.served import Served
 from gemma4_ft.recipe.run import Run
+from gemma4_ft.version import VERSION
 
 _RECIPE_KEYS = ("batch_size", "precision", "quantize")
 # Any other text in a recipe may be a path, a name or a secret.
@@ -29,7 +29,7 @@ def model_card(served: Served, kind: str, name: str, projector: bool, **facts: A
         kind=kind,
         name=name,
         hub_name=hub_name,
-        version=version("gemma4-ft"),
+        version=VERSION,
         thinking=served.thinking,
         unified=projector and served.checkpoint.config["model_type"] == "gemma4_unified",
         recipe=run and _yaml({"model": base, **_settings(run), "format": _format(asdict(served.options))}),

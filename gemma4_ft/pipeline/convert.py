@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass
-from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any, NamedTuple
@@ -29,6 +28,7 @@ from gemma4_ft.pipeline.rejects import Rejects, rejected_path
 from gemma4_ft.pipeline.stream import process
 from gemma4_ft.pipeline.summary import InvalidData, Summary
 from gemma4_ft.read import ReadOptions, Record, check_sources, decode_record, source_files
+from gemma4_ft.version import VERSION
 
 MISSING_GROUP = Code("missing-group", "error", "Give every record this column, or leave eval_group out.")
 
@@ -280,7 +280,7 @@ def _write_manifest(output: _Output, kind: str, job: Job, summary: Summary, grou
         output.path,
         {
             "kind": kind,
-            "written_by": f"gemma4-ft {version('gemma4-ft')}",
+            "written_by": f"gemma4-ft {VERSION}",
             "model": job.checkpoint.name,
             "tokenizer": job.tokenizer.fingerprint,
             "template": xxhash.xxh3_64_hexdigest(job.template.encode()),

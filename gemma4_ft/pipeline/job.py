@@ -31,7 +31,7 @@ THINKING = "conversations with thinking on"
 """The name of a count, by which a run remembers whether it thinks."""
 
 _FIRST_COMPARED, _THEN_EVERY = 8, 2048
-_IDS_EVERY, _IDS_SPANS, _IDS_CHARACTERS = 4 * _THEN_EVERY, 8, 200
+_IDS_SPANS, _IDS_CHARACTERS = 8, 200  # of one record
 
 
 @dataclass(slots=True)
@@ -62,6 +62,7 @@ class Job:
             raise UsageError("--system is not valid Unicode. Give it as UTF-8 text.")
         self.checkpoint = model if model is None or isinstance(model, Checkpoint) else Checkpoint(model)
         self.tools = load_tools(Path(self.options.tools)) if self.options.tools else []
+        self._ids_compared = 0
         self.authors = self.options.trained_authors
         self.template, self.tokenizer, self.max_length, self.empty_thought = None, None, 0, False
         tokenize = tokenize or self.options.max_length is not None
@@ -156,10 +157,11 @@ class Job:
                 notes.counts["empty channels added to thinking steps"] += bare
 
     def compare_sample(self, number: int, prepared: Prepared) -> None:
-        """Compare the first records with the template and with `tokenizers`, and later ones now and then."""
+        """Compare the first records with `tokenizers` and with the template, and some later ones with the template."""
         if self.template is not None and (number < _FIRST_COMPARED or number % _THEN_EVERY == 0):
             compare(self.template, prepared.conversation, prepared.style)
-        if self.tokenizer is not None and (number < _FIRST_COMPARED or number % _IDS_EVERY == 0):
+        if self.tokenizer is not None and prepared.steps and self._ids_compared < _FIRST_COMPARED:
+            self._ids_compared += 1
             spans = [span for step in prepared.steps for span in step.spans if span.author is not Author.HEADER]
             self.tokenizer.compare(span.text[:_IDS_CHARACTERS] for span in spans[-_IDS_SPANS:])
 

@@ -103,6 +103,9 @@ def _with_workers[T](chunks: Iterator[_Chunk], work: Work[T], others: int) -> It
     """This process works too: alone while the `others` start, and then whenever they all have enough to do."""
     # loky starts new interpreters, which is safe beside threads, and does not run the caller's script again.
     pool = loky.ProcessPoolExecutor(others, initializer=_start_worker, initargs=(os.getpid(), pickle.dumps(work)))
+    # Threads of this process read the results, 64 KiB each time that they get the GIL from its own work.
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(2e-4)
     try:
         started = pool.submit(os.getpid)  # any task shows that a worker is up
         pending: deque[Future[_Done[T]]] = deque()
@@ -120,6 +123,7 @@ def _with_workers[T](chunks: Iterator[_Chunk], work: Work[T], others: int) -> It
     except loky.BrokenProcessPool as error:
         raise Gemma4Error("A worker process died, perhaps for lack of memory. Try again with --workers 1.") from error
     finally:
+        sys.setswitchinterval(interval)
         pool.shutdown(kill_workers=True)
 
 

@@ -1,7 +1,6 @@
 """What a script's `push_to_hub` uploads: the adapter and a card, and nothing else of the output folder."""
 
 import json
-from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -11,6 +10,7 @@ from transformers.trainer_utils import HubStrategy
 
 from gemma4_ft.encode.checkpoint import is_hub_name
 from gemma4_ft.train.saving import AdapterSaving
+from gemma4_ft.version import VERSION
 
 
 class AdapterUploads(AdapterSaving):
@@ -78,6 +78,6 @@ def _make_public(adapter: Path) -> None:
         "---",
         "",
         f"A LoRA adapter of rank {config['r']} for {base or 'a Gemma 4 checkpoint'},"
-        f" trained by gemma4-ft {version('gemma4-ft')}. The base model's licence applies.",
+        f" trained by gemma4-ft {VERSION}. The base model's licence applies.",
     ]
     (adapter / "README.md").write_text("\n".join(lines) + "\n", "utf-8")

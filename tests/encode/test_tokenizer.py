@@ -7,7 +7,6 @@ import tokenizers
 
 from gemma4_ft import Gemma4Error
 from gemma4_ft.encode.checkpoint import Checkpoint
-from gemma4_ft.encode.reference import Reference
 from gemma4_ft.encode.tiny import tiny_folder
 from gemma4_ft.encode.tokenizer import Tokenizer
 from gemma4_ft.format.control import MARKS, SPELLINGS, spell
@@ -120,4 +119,4 @@ def test_the_reference_with_few_merges_gives_the_ids_of_the_whole_tokenizer(mode
     whole.encode_special_tokens = True
     rng = random.Random(0)
     texts = [random_text(rng, 30) for _ in range(50)] + [" " * 70 + "<bos><table>\U000e0101 internationalization"]
-    assert Reference(path).ids(texts) == [whole.encode(each, add_special_tokens=False).ids for each in texts]
+    assert Tokenizer(path)._reference.ids(texts) == [whole.encode(each, add_special_tokens=False).ids for each in texts]
