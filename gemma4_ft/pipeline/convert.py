@@ -5,7 +5,7 @@ __lazy_modules__ = ["gemma4_ft.encode", "gemma4_ft.encode.store", "gemma4_ft.pip
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any, NamedTuple
@@ -75,6 +75,7 @@ def convert_data(
     targets = [Path(output)] if split is None else [Path(output), _held_out_path(Path(output), to)]
     for target in targets:
         _check_output(target, data, to, overwrite)
+    reading = replace(reading or ReadOptions(), kept=tuple(keep))
     job = Job(model, options, reading, tokenize=to in TABLE_KINDS)
     summary = Converted(examples=20)
     for finding in check_sources(data):

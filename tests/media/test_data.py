@@ -89,7 +89,7 @@ def test_tokens_keep_their_media_even_after_rows_without_any(checkpoint, cli, fo
     table = datasets.load_dataset(str(tmp_path / "tokens"), split="train")
     assert [(len(row["images"]), len(row["audios"])) for row in table] == [(0, 0), (2, 0), (2, 1), (0, 0)]
     direct = stored_trees(data, tmp_path / "tree", checkpoint("E2B"))
-    restored = [tree for _, tree in store.trees_of_tokens(tmp_path / "tokens")]
+    restored = [tree for _, tree, *_ in store.trees_of_tokens(tmp_path / "tokens")]
     assert [seen(tree)[-1] for tree in restored] == [seen(tree)[-1] for tree in direct]
     assert cli("validate", tmp_path / "tokens").exit_code == 0
 

@@ -52,3 +52,11 @@ def test_a_mistake_is_explained_and_nothing_is_written(tmp_path, settings, says)
     with pytest.raises(Gemma4Error, match=says):
         convert_data(ROWS, tmp_path / "out", to="messages", **settings)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_kept_column_of_prose_needs_no_ignore_and_one_that_is_read_stays_read(tmp_path):
+    row = {"question": "Tide?", "answer": "Low.", "remark": "The harbour master told us so on the telephone today."}
+    convert_data([row], tmp_path / "out", to="messages", keep=["remark", "question"])
+    assert read_jsonl(tmp_path / "out") == [
+        chat_record("Tide?", "Low.") | {key: row[key] for key in ("remark", "question")}
+    ]
