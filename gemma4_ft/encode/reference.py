@@ -28,7 +28,7 @@ class Reference:
         self._added = msgspec.json.decode(parts["added_tokens"])
         self._longest = max(map(len, vocabulary))
         self._splitter = self._build({}, [], [])
-        merges = msgspec.json.decode(self._model["merges"], type=list[_Merge | str])
+        merges: list[Json] = msgspec.json.decode(self._model["merges"], type=list[_Merge | str])
         if merges and isinstance(merges[0], str):  # older files join each pair with a space
             merges = [_Merge(*merge.split(" ")) for merge in merges]
         self._merge_hashes = np.fromiter(map(hash, merges), np.int64, len(merges))  # in the order of their rank

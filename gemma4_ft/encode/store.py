@@ -106,7 +106,7 @@ def key_cells(keys: Keys) -> tuple[Json, ...]:
 
 def token_keys(tree: Tree) -> Keys:
     """Keys for data whose messages are not known. They hold only for one tokenizer and one format."""
-    steps = []
+    steps: list[StepKey] = []
     for (step, ids, _), runs in zip(tree.sequences(), tree.step_media(), strict=True):
         media = xxhash.xxh3_64_intdigest(repr([run.item.identity for run in runs]).encode())
         if not steps:

@@ -106,7 +106,8 @@ def steps_of_row(row: Row) -> Iterator[Row]:
     """A flat row cut back into one row for each run of labelled tokens."""
     ids, labels, runs = row
     start = 0
-    for end in np.flatnonzero(np.diff((labels != MASKED).astype(np.int8), append=0) < 0) + 1:
+    ends = np.flatnonzero(np.diff((labels != MASKED).astype(np.int8), append=0) < 0) + 1
+    for end in ends.tolist():
         own = labels[:end].copy()
         own[:start] = MASKED
         yield ids[:end], own, [run for run in runs if run.start < end]

@@ -91,7 +91,8 @@ def _find(run: Run, entry: dict[str, Json], job: Job) -> list[Numbered] | None:
     key_of = partial(_content_key, _reader(job))
     if list(map(key_of, in_place)) == entry["keys"]:
         return in_place
-    wanted, moved = Counter(entry["keys"]), []
+    wanted: Counter[str | None] = Counter(entry["keys"])
+    moved = []
     for pair in numbered_records(path):
         key = key_of(pair)
         if wanted[key]:

@@ -58,9 +58,9 @@ class Chooser:
             fates[firsts] = Fate.TRAINED
         if self.sample is not None:
             # Drawn by content, so that the order of the rows does not matter and a larger sample holds a smaller one.
-            left = np.flatnonzero(fates == Fate.TRAINED)
-            order = np.argsort(draw(contents[left], self.seed), kind="stable")
-            fates[left[order[self.sample :]]] = Fate.NOT_SAMPLED
+            rows = np.flatnonzero(fates == Fate.TRAINED)
+            order = np.argsort(draw(contents[rows], self.seed), kind="stable")
+            fates[rows[order[self.sample :]]] = Fate.NOT_SAMPLED
         if self.split is not None:
             left, counts = fates == Fate.TRAINED, np.array(self._opening_counts, np.int64)
             openings = np.array(self._openings)[np.repeat(left, counts)]

@@ -96,7 +96,11 @@ def _outcomes[T](chunks: Iterator[_Chunk], work: Work[T], workers: int | None) -
         yield _run(chunk, work)
         deadline = deadline or time.monotonic() + _SECONDS_ALONE
         if time.monotonic() > deadline and (workers := workers or _cores()) > 1:
-            yield from _with_workers(chunks, work, workers - 1)
+            break
+    else:
+        return
+    assert workers is not None
+    yield from _with_workers(chunks, work, workers - 1)
 
 
 def _with_workers[T](chunks: Iterator[_Chunk], work: Work[T], others: int) -> Iterator[_Done[T]]:
