@@ -15,8 +15,9 @@ from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
-from benchmarks.common import MB, WORKLOADS, published, quiet, run, scratch, table, test_data, workload
+from benchmarks.common import MB, WORKLOADS, published, run, scratch, table, test_data, workload
 from gemma4_ft import convert_data
+from gemma4_ft.check.meters import quiet
 from gemma4_ft.encode.checkpoint import Checkpoint
 from gemma4_ft.recipe.run_data import load_data
 from gemma4_ft.recipe.schema import make_recipe
