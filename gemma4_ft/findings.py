@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from msgspec import Struct, field
 
@@ -51,7 +51,7 @@ class RecordStopped(Gemma4Error):
         return f"{self.message} {self.code.remedy}"
 
 
-class Reading(NamedTuple):
+class Reading(Struct, frozen=True, cache_hash=True):
     """How a record was read. Records of one shape share one.
 
     `uses` pairs each key with what became of it. `classes` pairs a label or split column with the class of its value,

@@ -34,6 +34,10 @@ def assemble(turns: list[Turn], notes: Notes) -> list[Message]:
                 notes.add(EMPTY_QUESTION, f"Message {turn.number} is from the user and says nothing.")
             at += 1
             continue
+        if _is_plain_answer(turn) and (at + 1 == end or turns[at + 1].role == "user"):
+            messages.append(Model(turn.text, turn.thought, [], [], turn.summary, turn.trained))
+            at += 1
+            continue
         start = at
         while at < end and turns[at].role == "model":
             at += 1
@@ -50,6 +54,13 @@ def assemble(turns: list[Turn], notes: Notes) -> list[Message]:
                 report_unanswered(unanswered, turns[middle - 1].number, turns[at].number, notes)
         messages.append(step)
     return messages
+
+
+def _is_plain_answer(turn: Turn) -> bool:
+    """One text and no calls, as most steps are. `_step` gives the same for it."""
+    if turn.role != "model" or turn.calls or len(turn.parts) != 1:
+        return False
+    return type(text := turn.parts[0]) is str and text != "" and not text.isspace()
 
 
 def _input(turn: Turn, notes: Notes) -> System | User:

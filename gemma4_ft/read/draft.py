@@ -1,7 +1,8 @@
 """What a dialect makes of a record: flat turns, in the order of the data and not yet checked."""
 
-from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
+
+from msgspec import Struct
 
 from gemma4_ft.conversation import Call, Json, Media
 from gemma4_ft.findings import Code, Notes
@@ -37,8 +38,7 @@ class DraftCall(NamedTuple):
     padded: bool
 
 
-@dataclass(slots=True)
-class Turn:
+class Turn(Struct):
     """`number` counts the record's messages from 1. `id`, `name` and `value` belong to results.
 
     `thinking` is set on a system turn that opened with `<|think|>`, and `must_call` on text that its role calls a call.
@@ -64,8 +64,7 @@ class Turn:
         return "\n".join(part for part in self.parts if isinstance(part, str))
 
 
-@dataclass(slots=True)
-class Draft:
+class Draft(Struct):
     """`tools` are declarations as written. `padded` is set on signs that a table has filled every gap with null.
 
     `opened` has the fields of each message, part and call, for the ledger. `dialect` and `uses` go into the account.
@@ -75,13 +74,14 @@ class Draft:
     notes: Notes
     options: ReadOptions
     dialect: str = "messages"
-    opened: list[Fields] = field(default_factory=list)
-    uses: list[tuple[str, str]] = field(default_factory=list)
+    opened: list[Fields] = []
+    uses: list[tuple[str, str]] = []
     is_pair: bool = False
+    has_markup: bool = False
     in_side_chain: bool = False
     step_ended: bool = False
-    turns: list[Turn] = field(default_factory=list)
-    tools: list[Json] = field(default_factory=list)
+    turns: list[Turn] = []
+    tools: list[Json] = []
     number: int = 0
     trained: bool = True
     padded: bool = False

@@ -44,18 +44,21 @@ _SAID_ELSEWHERE = frozenset({"artifact", "tool_use_result", "details", "encrypte
 _FREE_FORM = frozenset({"info", "extra_info", "extra", "extras", "additional_info", "provenance", "config", "stats"})
 
 
-def settle(draft: Draft, record: Columns | None, classes: tuple[tuple[str, str], ...] = ()) -> None:
-    """Report what is unread, and leave the account of the record in its notes."""
-    uses = draft.uses
-    keys: tuple[str, ...] = ()
-    if record is not None:
-        if record or record.aside:
-            _settle_record(record, draft)
-        keys, uses = record.keys_given, record.uses + uses
+def settle(draft: Draft, record: Columns, classes: tuple[tuple[str, str], ...]) -> Reading:
+    """Report what is unread, and return the account of the record."""
+    if record or record.aside:
+        _settle_record(record, draft)
+    return settle_messages(draft, _reading(draft.dialect, record.keys_given, tuple(record.uses), classes))
+
+
+def settle_messages(draft: Draft, reading: Reading) -> Reading:
+    """Add the keys of messages, parts and calls to the account of the columns."""
     for fields in draft.opened:
         if fields:
-            _settle_inner(fields, draft, uses)
-    draft.notes.reading = _reading(draft.dialect, keys, tuple(dict.fromkeys(uses)), classes)
+            _settle_inner(fields, draft)
+    if not draft.uses and draft.dialect == reading.dialect:
+        return reading
+    return _reading(draft.dialect, (), reading.uses + tuple(dict.fromkeys(draft.uses)), reading.classes)
 
 
 @lru_cache(maxsize=1024)
@@ -66,6 +69,7 @@ def _reading(
     return Reading(dialect, tuple((_spelled(name, keys), use) for name, use in uses), classes)
 
 
+@lru_cache(maxsize=4096)
 def _spelled(name: str, keys: tuple[str, ...]) -> str:
     return next((key for key in keys if fold(key) == name), name)
 
@@ -75,7 +79,7 @@ def _settle_record(record: Columns, draft: Draft) -> None:
     for name, value in (record | record.aside if record.aside else record).items():
         if not is_filled(value):
             continue
-        rule = _column_rule(name, record.is_whole or record.is_request)
+        rule = column_rule(name, record.is_whole or record.is_request)
         if name == "source" and ("target", "response") in record.uses:  # the two sides of a translation
             rule = "by value"
         if draft.options.kept and name in map(fold, draft.options.kept):
@@ -84,6 +88,8 @@ def _settle_record(record: Columns, draft: Draft) -> None:
             record.uses.append((name, use))
         else:
             unread[name] = value
+    if not unread:
+        return
     options = [name for name in unread if _OPTION.fullmatch(name)]
     if len(options) == 1 and not isinstance(embedded(unread[options[0]]), list | dict):
         if not could_be_content(unread[options[0]]):  # One letter alone is no set of options.
@@ -96,7 +102,8 @@ def _settle_record(record: Columns, draft: Draft) -> None:
         _report_column(name, value, record, draft)
 
 
-def _settle_inner(fields: Fields, draft: Draft, uses: list[tuple[str, str]]) -> None:
+def _settle_inner(fields: Fields, draft: Draft) -> None:
+    uses = draft.uses
     place = fields.place.removesuffix(" without arguments")
     for name, value in fields.items():
         if not is_filled(value):
@@ -127,7 +134,7 @@ def _use(name: str, value: Json, rule: _Rule, draft: Draft) -> str | None:
 
 
 @lru_cache(maxsize=4096)
-def _column_rule(name: str, beside_whole: bool) -> _Rule:
+def column_rule(name: str, beside_whole: bool) -> _Rule:
     if beside_whole:
         return "by value" if name in _MAY_EXTEND_WHOLE else "bookkeeping"
     if name in _CONTENT_OF_TABLE or _OPTION.fullmatch(name):

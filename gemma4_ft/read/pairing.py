@@ -1,7 +1,8 @@
 """Which call each result answers."""
 
-from dataclasses import replace
 from itertools import groupby
+
+from msgspec.structs import replace
 
 from gemma4_ft.conversation import Json, Media, Result
 from gemma4_ft.findings import Code, Notes

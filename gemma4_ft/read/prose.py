@@ -44,6 +44,8 @@ def is_prose(text: str) -> bool:
     ends_sentence = text.endswith(_SENTENCE_ENDS)
     if not text.isascii() and (signs := len(_UNSPACED.findall(text))):
         return ends_sentence or signs > _MOST_TAG_SIGNS
+    if not ends_sentence and text.count(" ") < _MOST_TAG_WORDS and "\n" not in text:
+        return False
     if " " not in text and "\n" not in text:
         return ends_sentence and text[:-1].isalpha() and not _ABBREVIATED.search(text)
     words = [word for word in text.split() if _WORD.search(word)]

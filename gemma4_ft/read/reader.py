@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import msgspec
 
 from gemma4_ft.conversation import Conversation, Json, Media, Tool
-from gemma4_ft.findings import Notes, Reading
+from gemma4_ft.findings import Notes
 from gemma4_ft.read import ledger, media
 from gemma4_ft.read.assemble import assemble
 from gemma4_ft.read.conditions import apply_where
 from gemma4_ft.read.decode import SpelledRecord
-from gemma4_ft.read.dialects import chat, exports, logs, table, text
+from gemma4_ft.read.dialects import exports, logs, table, text
 from gemma4_ft.read.dialects.speech import Speech, as_chat
 from gemma4_ft.read.draft import Draft
 from gemma4_ft.read.endings import check_ending
@@ -20,13 +20,12 @@ from gemma4_ft.read.markup.rewrite import read_markup
 from gemma4_ft.read.options import ReadOptions
 from gemma4_ft.read.padding import remove_padding
 from gemma4_ft.read.selection import classes, drop_if_failed
+from gemma4_ft.read.shortcut import read_plain_record
 from gemma4_ft.read.tools import read_padded_tools
 from gemma4_ft.read.unknown import unknown_record
 from gemma4_ft.read.values import lone_surrogate, plain_float, too_deep
 
 _DEFAULTS = ReadOptions()
-_CLEAN_KEYS = frozenset({"messages", "tools"})
-_CLEAN = Reading("messages", ())
 _encode = msgspec.json.Encoder(enc_hook=plain_float).encode
 
 
@@ -41,7 +40,8 @@ def read_conversation(
 ) -> Conversation:
     """Faults go to `notes`, and the conversation is fit to use only if none is an error. Raises `RecordStopped`.
 
-    With `literal`, other models' markup stays text. `tools` are the declarations for a record that has none.
+    `data` comes from `decode_record`, which has refused values that are no valid JSON or Unicode. With `literal`,
+    other models' markup stays text. `tools` are the declarations for a record that has none.
     """
     try:
         apply_where(data, options.where)
@@ -51,8 +51,10 @@ def read_conversation(
         conversation = _assemble(draft)
         if is_spelled:
             _forget_spellings(conversation)
-        # Lone surrogates mark control tokens in rendered text, so none may get past here. UTF-8 cannot hold them.
-        _encode(conversation.messages)
+        # Lone surrogates mark control tokens in rendered text, so none may get past here. Decoding refuses them, so
+        # only markup with escapes in it, or an option, can have brought one. UTF-8 cannot hold them.
+        if draft.has_markup or options.map or speech:
+            _encode(conversation.messages)
     except UnicodeEncodeError as error:
         raise lone_surrogate(error) from None
     except RecursionError:
@@ -65,32 +67,18 @@ def _draft(data: Json, draft: Draft, speech: Speech | None, literal: bool, tools
     if not isinstance(given, dict):
         raise unknown_record(data)
     options = draft.options
-    record, listed = None, list[Media]()
-    if not (options.map or options.ignore or speech) and _is_clean(given):
-        if given.get("tools"):
-            draft.tools.append(given["tools"])
-        chat.read_messages(given["messages"], draft)
-    else:
-        record = _open_record(given, draft, speech)
-        if not media.COLUMNS.isdisjoint(record):
-            listed = media.media_columns(record)
-        if not _read_columns(record, listed, draft):
-            raise unknown_record(data)
-    is_table = record is not None and not record.is_whole
-    if read_markup(draft, listed, is_table, literal, tools):
-        media.place_media(draft, listed, markers_optional=is_table or draft.dialect.endswith("text"))
-    if record is None and not draft.opened and not draft.uses:
-        draft.notes.reading = _CLEAN
-    else:
-        ledger.settle(draft, record, () if record is None else classes(record, options))
-
-
-def _is_clean(given: dict[str, Json]) -> bool:
-    """Most records are only a list of messages and perhaps tools, which leaves no column to account for."""
-    messages = given.get("messages")
-    if type(messages) is not list or not _CLEAN_KEYS.issuperset(given):
-        return False
-    return not (messages and type(messages[0]) is list)
+    if not (options.map or options.ignore or speech) and (reading := read_plain_record(given, draft)):
+        if read_markup(draft, [], reading.dialect == "table", literal, tools):
+            media.place_media(draft, [], markers_optional=False)
+        draft.notes.reading = ledger.settle_messages(draft, reading)
+        return
+    record = _open_record(given, draft, speech)
+    listed = [] if media.COLUMNS.isdisjoint(record) else media.media_columns(record)
+    if not _read_columns(record, listed, draft):
+        raise unknown_record(data)
+    if read_markup(draft, listed, not record.is_whole, literal, tools):
+        media.place_media(draft, listed, markers_optional=not record.is_whole or draft.dialect.endswith("text"))
+    draft.notes.reading = ledger.settle(draft, record, classes(record, options))
 
 
 def _open_record(given: dict[str, Json], draft: Draft, speech: Speech | None) -> Columns:

@@ -35,7 +35,7 @@ _SPLIT_COLUMNS = frozenset({"split", "data_split", "dataset_split", "set", "subs
 
 def drop_if_failed(record: Columns, options: ReadOptions) -> None:
     """Unless the user has taken charge of the column, with `--where` or `--ignore`."""
-    if not _telling_names(tuple(record)):
+    if not telling_names(tuple(record)):
         return
     for path, value in _telling(record, options):
         name = path.rpartition(".")[2]
@@ -74,7 +74,7 @@ def says_failed(name: str, value: Json) -> bool:
 
 def classes(record: Columns, options: ReadOptions) -> tuple[tuple[str, str], ...]:
     """The class of each label and split that is left unread. `Account.end_source` draws the conclusions."""
-    if not record or not _telling_names(tuple(record)):
+    if not record or not telling_names(tuple(record)):
         return ()
     found = []
     for path, value in _telling(record, options):
@@ -92,9 +92,9 @@ def classes(record: Columns, options: ReadOptions) -> tuple[tuple[str, str], ...
 
 def _telling(record: Columns, options: ReadOptions) -> Iterator[tuple[str, Json]]:
     """The paths and values of the columns that may judge the record, also inside objects such as `metadata`."""
-    for name in _telling_names(tuple(record)):
+    for name in telling_names(tuple(record)):
         inner: Mapping[str, Json] = folded(record[name]) if name in _HOLDERS else {}
-        nested = [(f"{name}.{key}", inner[key]) for key in _telling_names(tuple(inner)) if key != "weight"]
+        nested = [(f"{name}.{key}", inner[key]) for key in telling_names(tuple(inner)) if key != "weight"]
         for path, value in [(name, record[name]), *nested]:
             if _is_named(fold(record.mapped.get(path, path)), options):
                 continue
@@ -111,7 +111,7 @@ def _is_named(path: str, options: ReadOptions) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _telling_names(names: tuple[str, ...]) -> tuple[str, ...]:
+def telling_names(names: tuple[str, ...]) -> tuple[str, ...]:
     known = {*NAMES["label"], *_HOLDERS, *_SPLIT_COLUMNS, "weight", "chosen", "accepted", "preferred", "rejected"}
     patterns = (_REWARD, _SUCCESS, _FAILURE, _FEEDBACK, _OUTCOME)
     return tuple(name for name in names if name in known or any(pattern.fullmatch(name) for pattern in patterns))

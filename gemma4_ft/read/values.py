@@ -62,7 +62,7 @@ def refuse_repeats(raw: bytes, written_again: bytes) -> None:
     The decoder keeps one of the two, and the other's colon goes with it. Counting colons is far cheaper than Python's
     parser, which alone can name the key. A colon that `raw` escapes could make up for a lost one.
     """
-    if written_again.count(b":") != raw.count(b":") or (b"\\" in raw and _ESCAPED_COLON.search(raw)):
+    if written_again.count(b":") != raw.count(b":") or _ESCAPED_COLON.search(raw):
         json.loads(raw, object_pairs_hook=without_repeats, parse_int=str)
 
 
@@ -81,7 +81,9 @@ def parse(text: str) -> Json:
         try:
             return msgspec.json.decode(text)
         except msgspec.DecodeError:
-            return _parse_loosely(text)
+            value = _parse_loosely(text)
+            json.dumps(value, ensure_ascii=False).encode()  # An escape may have spelled a lone surrogate.
+            return value
     except UnicodeEncodeError as error:
         raise lone_surrogate(error) from None
     except RecursionError:

@@ -36,7 +36,9 @@ class Account:
         if (reading := notes.reading) is None:
             return
         if len(file.readings) >= _MOST_SHAPES and reading not in file.readings:
-            reading = reading._replace(uses=())  # Keys that differ in every row must not fill the memory.
+            reading = Reading(
+                reading.dialect, (), reading.classes
+            )  # Keys that differ in every row must not fill the memory.
         file.readings[reading] += 1
         for column_and_class in reading.classes:
             self._first_with_class.setdefault(column_and_class, (notes.file, notes.line))

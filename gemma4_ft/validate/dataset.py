@@ -9,6 +9,7 @@ from xxhash import xxh3_64_intdigest
 from gemma4_ft.conversation import Conversation, Json, Model, User
 from gemma4_ft.errors import Gemma4Error
 from gemma4_ft.findings import Code, Finding
+from gemma4_ft.validate.declarations import encode_tools
 from gemma4_ft.validate.places import listed, short
 
 DUPLICATE = Code("duplicate-record", "warning", "Remove the copy, unless it is meant to count twice.")
@@ -20,6 +21,9 @@ _BATCH, _MOST_COLUMNS = 4096, 32
 
 def fingerprint(value: Conversation | Json) -> int:
     """Equal for equal content, whatever dialect it came in. It fits a signed 64-bit column."""
+    if isinstance(value, Conversation):
+        seed = xxh3_64_intdigest(encode_tools(value.tools)) if value.tools else 0
+        return xxh3_64_intdigest(encode(value.messages), seed) >> 1
     return xxh3_64_intdigest(encode(value)) >> 1
 
 

@@ -1,6 +1,7 @@
 """What the template and the servers make of a declaration. The walk follows `format.structures`."""
 
 from functools import lru_cache
+from operator import is_
 
 from msgspec.json import decode, encode
 
@@ -24,8 +25,25 @@ _NAME_PUNCTUATION = str.maketrans("", "", "-.")
 
 
 def check_declarations(tools: list[Tool], notes: Notes) -> None:
-    for code, message in _faults_of_list(encode(tools)):
+    for code, message in _faults_of_list(encode_tools(tools)):
         notes.add(code, message)
+
+
+class _ToolEncoder:
+    """The reader shares equal declarations between records, so those of the last record are often the very same."""
+
+    def __init__(self) -> None:
+        self.last: tuple[list[Tool], bytes] = [], b"[]"
+
+    def __call__(self, tools: list[Tool]) -> bytes:
+        earlier, encoded = self.last
+        if len(tools) != len(earlier) or not all(map(is_, tools, earlier)):
+            encoded = encode(tools)
+            self.last = list(tools), encoded
+        return encoded
+
+
+encode_tools = _ToolEncoder()
 
 
 def is_parsable_name(name: str) -> bool:

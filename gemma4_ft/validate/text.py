@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from msgspec.json import encode
 
-from gemma4_ft.conversation import Json, Message, System, User
+from gemma4_ft.conversation import Json, Message, Model, System, User
 from gemma4_ft.findings import Code, Notes
 from gemma4_ft.format.control import SPELLED
 from gemma4_ft.format.gemma3 import GEMMA3_TOKEN
@@ -28,7 +28,7 @@ _SUSPECT = re.compile("|".join([SPELLED.pattern, r'<\|\\"\|>', _THINK_TAG.patter
 
 
 def check_text(messages: list[Message], options: FormatOptions, notes: Notes) -> None:
-    if not is_suspect(encode(messages)):
+    if not _has_angle_bracket(messages) or not is_suspect(encode(messages)):
         return
     for place, value, by_model in _places(messages):
         text = "\n".join(strings(value))
@@ -38,6 +38,21 @@ def check_text(messages: list[Message], options: FormatOptions, notes: Notes) ->
                 if by_model:
                     continue
             notes.add(code, message)
+
+
+def _has_angle_bracket(messages: list[Message]) -> bool:
+    """Every token and tag has one. Looking for it in place costs far less than encoding the text."""
+    for message in messages:
+        if isinstance(message, Model):
+            if "<" in message.text or "<" in message.thought or "<" in message.summary:
+                return True
+            if message.calls and b"<" in encode((message.calls, message.results)):
+                return True
+        elif (
+            not isinstance(text := message.text if isinstance(message, System) else message.content, str) or "<" in text
+        ):
+            return True
+    return False
 
 
 def is_suspect(json: bytes) -> bool:

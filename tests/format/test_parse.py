@@ -6,7 +6,7 @@ import pytest
 from gemma4_ft import Call, Model, parse_completion, parse_text, read_conversations, render
 from gemma4_ft.findings import RecordStopped
 from gemma4_ft.format.control import SPELLINGS
-from gemma4_ft.format.gemma3 import parse_gemma3, render_gemma3
+from gemma4_ft.format.gemma3 import render_gemma3
 from gemma4_ft.format.options import FormatOptions
 from gemma4_ft.format.render import Style, render_whole, text_of
 from tests.support.conversations import records
@@ -83,4 +83,4 @@ def test_gemma3_text_is_what_its_template_gives_and_reads_back():
     (expected,), _ = render_jinja_template([messages], chat_template=template, bos_token="<bos>")
     (conversation,) = read_conversations([{"messages": messages}])
     assert render_gemma3(conversation) == expected
-    assert render_gemma3(parse_gemma3(expected)) == expected
+    assert list(read_conversations([{"text": expected}])) == [conversation]

@@ -142,6 +142,28 @@ def test_a_template_keeps_commas_and_braces_and_leaves_the_rest_to_be_accounted_
     assert codes(ROW | {"context": SENTENCES[0]}, map={"prompt": "question"}) == ["unread-column"]
 
 
+def test_the_short_cut_gives_what_the_dialects_give(outcome):
+    rng = random.Random(0)
+    names = ["question", "Instruction", "input", "answer", "output", "messages", "id", "kind", "b", "text", "model"]
+    values = [
+        Q,
+        A,
+        "",
+        " ",
+        None,
+        3,
+        "tag",
+        [ASK, ANSWER],
+        f"[INST] {Q} [/INST]",
+        json.dumps(ANSWER),
+        "<think>Hm.</think>So.",
+    ]
+    seeds = [ROW, {"Instruction": Q, "input": "1 2", "output": A}, {"messages": [ASK, ANSWER]}]
+    for _ in range(2000):
+        record = rng.choice(seeds) | {rng.choice(names): rng.choice(values) for _ in range(rng.randint(0, 2))}
+        assert outcome(record) == outcome(record, ignore=("any option turns the short cut off",)), record
+
+
 def test_ignoring_a_column_leaves_keys_of_that_name_in_parts(read):
     record = {
         "messages": [ASK, {"role": "assistant", "content": [{"type": "text", "text": A}], "reasoning": "Hm."}],

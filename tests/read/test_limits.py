@@ -5,8 +5,8 @@ from decimal import Decimal
 import numpy as np
 import pytest
 
-from gemma4_ft.findings import Notes, RecordStopped
-from gemma4_ft.read import Record, read_conversation, read_records
+from gemma4_ft import InvalidData, render
+from gemma4_ft.read import Record, read_records
 from gemma4_ft.read.decode import MAX_RECORD_BYTES
 from gemma4_ft.read.values import MAX_DEPTH
 
@@ -28,6 +28,7 @@ def nested(depth):
         {"question": f"Hi{HALF}", "answer": "Hello"},
         {"text": f"<|turn>user\nHi{HALF}<|turn>model\nHello<turn|>\n"},
         calling({HALF: 1}),
+        {"question": "Hi", "answer": "[TOOL_CALLS]" + json.dumps([{"name": "f", "arguments": {"a": HALF}}])},
         calling(json.dumps({"a": HALF})),
         calling(repr({"a": HALF})),
         calling({}, tools=json.dumps([{"name": "f", "description": HALF}])),
@@ -37,8 +38,8 @@ def nested(depth):
 )
 def test_a_lone_surrogate_is_refused_however_it_arrives(codes, data):
     assert codes(data) == codes(Record("x", 1, json.dumps(data).encode())) == ["lone-surrogate"]
-    with pytest.raises(RecordStopped, match="half of a character"):
-        read_conversation(data, Notes())
+    with pytest.raises(InvalidData, match="half of a character"):
+        render(data, "tiny")
 
 
 def test_python_values_become_plain_json(read):

@@ -27,7 +27,7 @@ _THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking", "thought", "thoug
 _WEIGHT_KEYS = frozenset({"weight", "loss", "loss_weight", "loss_scale", "train", "training", "trainable"})
 _VERDICT_KEYS = frozenset({"feedback", "user_feedback", "rating", "vote", "thumbs", "thumbs_up", "thumbs_down"})
 _RESULT_KEYS = frozenset({"role", "content", "name", "tool_call_id"})
-_CALLER_KEYS = frozenset({"role", "content", "tool_calls"})
+_MODEL_KEYS = frozenset({"role", "content", "tool_calls", "reasoning_content"})
 _CONTENT_KEYS = (*CONTENT_KEYS, "body")
 _ANSWER_KEYS = (*NAMES["response"], "ai", "model", "agent")
 
@@ -57,15 +57,15 @@ def read_messages(messages: Json, draft: Draft) -> None:
         messages = _rows(messages)
     if not isinstance(messages, list):
         raise RecordStopped(BAD_MESSAGE, f"The messages are {describe(messages)}, not a list or valid JSON for one.")
-    has_options = bool(draft.options.map or draft.options.ignore)
+    is_usual = not (draft.options.map or draft.options.ignore)
     prefill_end = 0
     for index, message in enumerate(messages):
-        if not (type(message) is dict and not has_options and _read_usual(message, draft)):
-            following = messages[index + 1] if index + 1 < len(messages) else None
-            _read_any(embedded(message), following, draft)
+        if is_usual and not prefill_end and type(message) is dict and _read_usual(message, draft):
+            continue
+        _read_any(embedded(message), messages[index + 1] if index + 1 < len(messages) else None, draft)
         if prefill_end:
             draft.join_prefill(prefill_end)
-        prefill_end = len(draft.turns) if type(message) is dict and len(message) > 2 and _is_prefill(message) else 0
+        prefill_end = len(draft.turns) if isinstance(message, dict) and _is_prefill(message) else 0
     if prefill_end and draft.dialect == "messages":
         draft.fault(CUT_ANSWER, "is a prefill that nothing completes. The model would learn to stop there")
 
@@ -92,10 +92,13 @@ def _read_usual(message: dict[str, Json], draft: Draft) -> bool:
     elif role == "tool" and type(text) is str and _RESULT_KEYS.issuperset(message):
         key, tool = message.get("tool_call_id"), _tool_name(message.get("name"))
         draft.turns.append(Turn(role, draft.number + 1, [text], id=key, name=tool))
-    elif role == "model" and not text and message.get("tool_calls") and _CALLER_KEYS.issuperset(message):
+    elif role == "model" and _MODEL_KEYS.issuperset(message) and (text is None or type(text) is str):
         draft.next_message()
-        draft.turn("model")
-        draft.calls(message["tool_calls"])
+        draft.turns.append(Turn(role, draft.number, [text] if text else []))
+        if thought := message.get("reasoning_content"):
+            draft.think(thought)
+        if calls := embedded(message.get("tool_calls")):
+            draft.calls(calls)
         return True
     else:
         return False

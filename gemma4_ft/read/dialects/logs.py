@@ -17,7 +17,8 @@ _REQUESTS = ("request", "request_body", "body", "responses_create_params", "inpu
 _ENVELOPES = (*_REQUESTS, "input", "inputs", "config")
 _INSIDE = frozenset({"messages", "contents", "input", "body", "tools", "system_instruction", "input_body_json"})
 _STORED = ("previous_response_id", "cached_content", "cachedcontent", "previous_interaction_id")
-_LOG_KEYS = frozenset({*_ENVELOPES, *_STORED, "conversation", "prompt"})
+KEYS = frozenset({*_ENVELOPES, *_STORED, "conversation", "prompt"})
+OPENINGS = ("{", "[", "data:", "event:")
 _RESPONSE_HOLDERS = ("body", "output_body_json", "response", "message", "messages", "output", "generations", "content")
 _TEXT_KEYS = ("text", "output_text", "generated_text", "completion", "generation", "response", "content", "output")
 _LOG_MARKS = ('"assistant"', "'assistant'", '"gpt"', "candidates", "function_call", "error", "choices", "Reason")
@@ -25,20 +26,21 @@ _LOG_MARKS = ('"assistant"', "'assistant'", '"gpt"', "candidates", "function_cal
 
 def open_request(record: Columns) -> bool:
     """Lift the fields of a request out of its envelopes. Returns whether there was one."""
-    if _LOG_KEYS.isdisjoint(record):
+    if KEYS.isdisjoint(record):
         return False
-    while name := next((name for name in _ENVELOPES if name in record and _is_envelope(name, record)), None):
+    while name := next((name for name in filter(record.__contains__, _ENVELOPES) if _is_envelope(name, record)), None):
         for key, value in folded(embedded(record.pop(name))).items():
             if is_filled(record.get(key)) and record[key] != value:
                 record.aside[key] = record[key]
             record[key] = value
         record.is_request = True
-    if _is_example(record):
+    if is_example := _is_example(record):
         record.update(folded(record.pop("inputs")) | folded(record.pop("outputs")))
-    record.find_parts()
+    if is_example or record.is_request:
+        record.find_parts()
     if earlier := _stored_history(record):
         raise RecordStopped(MISSING_HISTORY, f"The conversation continues {earlier!r:.80}, which only the vendor has.")
-    return record.is_request
+    return is_example or record.is_request
 
 
 def _is_example(record: Columns) -> bool:
@@ -91,11 +93,11 @@ def take_own_response(record: Columns) -> Json:
 
 def parse_logged(answer: Json) -> Json:
     """The response that a string spells, as JSON or as server-sent events. Any other answer comes back as it is."""
-    if not isinstance(answer, str):
+    if not (isinstance(answer, str) and answer.startswith(OPENINGS)):
         return answer
     if answer.startswith(("data:", "event:")):
         return streams.server_sent_events(answer) or answer
-    if answer.startswith(("{", "[")) and any(mark in answer for mark in _LOG_MARKS):
+    if any(mark in answer for mark in _LOG_MARKS):
         return embedded(answer)
     return answer
 

@@ -46,7 +46,9 @@ class _Shape(NamedTuple):
 
 def take_pair(record: Columns) -> Pair | None:
     """Raises `RecordStopped` if there are several answers and nothing says which is the best."""
-    shape = _shape(tuple(record))
+    messages = record.get("messages")
+    has_rollouts = type(messages) is list and bool(messages) and type(messages[0]) is list
+    shape = _shape(tuple(record), has_rollouts)
     if shape is None:
         return None
     if "response" not in record.mapped and (pair := _take_ranked(record, shape)):
@@ -65,13 +67,17 @@ def take_pair(record: Columns) -> Pair | None:
     return Pair(None, rejected) if rejected else None
 
 
+def may_be_pair(names: tuple[str, ...]) -> bool:
+    return _shape(names, False) is not None
+
+
 @lru_cache(maxsize=1024)
-def _shape(names: tuple[str, ...]) -> _Shape | None:
+def _shape(names: tuple[str, ...], has_rollouts: bool) -> _Shape | None:
     """The columns that may belong to a pair, or None, as for most records."""
     worse = tuple(name for name in names if WORSE_ANSWER.search(name) and not names_bookkeeping(name))
     numbered = {found[2]: name for name in names if (found := _NUMBERED.fullmatch(name))}
     winners = tuple(name for name in names if _WINNER.fullmatch(name))
-    lists = [name for name in names if name in _LISTS or _RANKED.fullmatch(name) or name == "messages"]
+    lists = [name for name in names if name in _LISTS or _RANKED.fullmatch(name)] + ["messages"] * has_rollouts
     if winners or not set(names).isdisjoint((*_SCORES, *_RANKS)):
         lists += [name for name in ("response", "output", "completion") if name in names]
     if worse or len(numbered) > 1 or lists or not set(names).isdisjoint(NAMES["chosen"]):

@@ -19,12 +19,15 @@ _LABEL = re.compile(
 )
 _INLINE_INPUT = re.compile(r"([\w.-]+)\[(.*)\]", re.DOTALL)
 _FENCED = re.compile(r"```\w*\s*(.*?)\s*```", re.DOTALL)
+_BARE_OPENING = re.compile(r"\A\s*[\w.]+\(|^\s*(```|[\[{])", re.MULTILINE)
 _LAST_BLOCK = re.compile(r"^(```\w*\n|[\[{])", re.MULTILINE)
 
 
 def may_call(text: str) -> bool:
     """A quick test that spares nearly all answers the rest."""
-    return text.rstrip()[-1:] in "}])`" or "ction" in text or "Answer:" in text
+    if ":" in text and ("Action" in text or "ACTION" in text or "action:" in text):
+        return True
+    return text.rstrip()[-1:] in "}])`" and _BARE_OPENING.search(text) is not None
 
 
 def read_react(text: str, draft: Draft, tools: Mapping[str, Tool]) -> str | None:

@@ -41,26 +41,33 @@ def read_markup(draft: Draft, listed: list[Media], is_table: bool, literal: bool
     With `literal`, only Gemma 4's own calls, `<think>`, Hermes and Glaive are read, and all else stays text.
     """
     has_media, has_markup, has_template = bool(listed), False, False
-    has_tools = bool(draft.tools or tools)
+    has_tools = bool(draft.tools or tools) and not literal
     for turn in draft.turns:
+        role = turn.role
         for part in turn.parts:
-            if not isinstance(part, str):
+            if type(part) is not str:
                 has_media = True
-            elif turn.role == "model":
-                has_markup = has_markup or _has_sign(part) or turn.must_call
-                has_markup = has_markup or (has_tools and not literal and plain_calls.may_call(part))
-                has_template |= is_table and "#" in part[:4]
-            elif turn.role == "user":
+            elif role == "model":
+                if "<" in part or "[" in part or part[:1] in "◁✿a" or "✿" in part:
+                    has_markup = has_markup or _has_sign(part)
+                if turn.must_call or (has_tools and not turn.calls and plain_calls.may_call(part)):
+                    has_markup = True
+                if is_table and "#" in part[:4]:
+                    has_template = True
+            elif role == "user":
                 # A formatted prompt opens with a token, or ends in the label of the answer.
-                has_template |= part[:1] in "<[" or (is_table and (part.rstrip()[-1:] in ":>" or "##" in part))
-                has_markup = has_markup or ("<" in part and _has_sign(part))
-            elif "<" in part:
-                has_markup |= "</tool" in part or _THINK in part
+                if part[:1] in "<[" or (is_table and (part.rstrip()[-1:] in ":>" or "##" in part)):
+                    has_template = True
+                if "<" in part:
+                    has_markup = has_markup or _has_sign(part)
+            elif "<" in part and ("</tool" in part or _THINK in part):
+                has_markup = True
     if has_template:
         has_markup |= _read_split_prompts(draft, listed, is_table, literal)
     is_glaive = "Glaive" in draft.dialect or (bool(draft.turns) and glaive.introduces_tools(draft.turns[0]))
     if not has_media and (is_glaive or (has_markup and glaive.has_call(draft))):
         glaive.read_markup(draft, "Glaive" in draft.dialect)
+    draft.has_markup = has_markup or is_glaive
     if has_markup:
         _read_system(draft)
         declared = {tool["name"]: tool for tool in (read_tools(draft.tools, Notes()) if draft.tools else tools)}
