@@ -27,7 +27,7 @@ NAMES = {
         " response_body worked_solution full_solution detailed_solution long_answer final_answer",
         "thought": "thought reasoning reasoning_content thinking complex_cot cot chain_of_thought rationale",
         "history": "history chat_history conversation_history",
-        "tools": "tools functions function available_tools tool_definitions tool_schemas",
+        "tools": "tools functions function available_tools tool_definitions tool_schemas tool_specs tool_list",
         "calls": "tool_calls tool_call function_calls function_call calls",
         "tool_name": "tool_name function_name api_name tool",
         "arguments": "tool_arguments function_arguments tool_args function_args tool_input tool_parameters arguments"

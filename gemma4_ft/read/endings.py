@@ -18,7 +18,7 @@ _ERROR_KEYS = ("error", "errors", "error_message", "exception", "is_error")
 _CODE_KEYS = ("status_code", "http_status", "status")
 _CUT_FLAGS = ("truncated", "is_truncated", "incomplete", "interrupted", "aborted", "blocked", "incomplete_details")
 _HOLDERS = ("response_metadata", "generation_info", "metadata", "prompt_feedback")
-KEYS = frozenset({*REASON_KEYS, *_ERROR_KEYS, *_CODE_KEYS, *_CUT_FLAGS, *_HOLDERS, "done"})
+KEYS = frozenset({*REASON_KEYS, *_ERROR_KEYS, *_CODE_KEYS, *_CUT_FLAGS, *_HOLDERS, "done", "finish"})
 
 # Vendors keep adding reasons to cut an answer, so only the good ones are listed.
 _FINISHED = re.compile(
@@ -33,6 +33,12 @@ _ERROR_TEXT = re.compile(
     r"\s*(Error code: [45]\d\d - |API Error: |\[?(API )?(Error|ERROR)\]?:? (\(?[45]\d\d\b|Rate limit|Request timed out)"
     r"|(\w+\.)*(RateLimit|API(Connection|Timeout|Status)?|InternalServer|BadRequest|Authentication)Error[:(]"
     r"|Rate limit (reached for |exceeded\W*$)|429 Too Many Requests\W*$)"
+)
+
+
+_HTTP_ERROR = re.compile(
+    r"(\A|>)\s*([45]\d\d )?(Bad Gateway|Gateway Time-?out|Service Unavailable|Internal Server Error|Too Many Requests)"
+    r"\W*(<|\Z)"
 )
 
 
@@ -54,6 +60,8 @@ def check_ending(holder: Mapping[str, Json], subject: str, is_column: bool = Fal
     for key in _CUT_FLAGS:
         if (flag := scalar(holder.get(key))) is True or (flag and isinstance(flag, dict)):
             raise _cut(subject, key)
+    if holder.get("finish") in ("length", "max_tokens"):  # Under this name, other words may be a colour.
+        raise _cut(subject, holder["finish"])
     if holder.get("done") is False and not is_column:
         raise _cut(subject, "done is false")
     for key in _HOLDERS:
@@ -63,9 +71,9 @@ def check_ending(holder: Mapping[str, Json], subject: str, is_column: bool = Fal
             _check_reason(inner, subject)
 
 
-def check_answer_text(text: str) -> None:
+def check_answer_text(text: str, is_logged: bool = False) -> None:
     """Scripts that gather answers often store the client's exception in the place of one."""
-    if _ERROR_TEXT.match(text):
+    if _ERROR_TEXT.match(text) or (is_logged and _HTTP_ERROR.search(text, 0, 200)):
         raise RecordStopped(FAILED_REQUEST, f"The answer is the error message of an API: {text!r:.120}.")
 
 
@@ -73,6 +81,13 @@ def _check_reason(holder: Mapping[str, Json], subject: str) -> None:
     reason = first(holder, REASON_KEYS)
     if isinstance(reason, dict):
         reason = first(reason, ("type", "reason", "unified"))
+    if str(holder.get("native_finish_reason")).lower() in (
+        "max_tokens",
+        "length",
+        "safety",
+        "recitation",
+    ):  # via a router
+        raise _cut(subject, holder["native_finish_reason"])
     if type(number := holder.get("finish_reason")) is int and number > 1:  # Gemini's SDK numbers them, and 1 is STOP.
         raise _cut(subject, f"finish_reason {number}")
     if isinstance(reason := scalar(reason), str) and not _FINISHED.fullmatch(fold(reason.rpartition("Reason.")[2])):

@@ -16,7 +16,7 @@ from gemma4_ft.read.columns import CONTENT_KEYS, NAMES, fold, is_filled
 from gemma4_ft.read.draft import TEXT, Draft
 from gemma4_ft.read.fields import Columns, Fields
 from gemma4_ft.read.prose import could_be_content, names_bookkeeping, texts_in
-from gemma4_ft.read.values import embedded
+from gemma4_ft.read.values import embedded, scalar
 
 UNREAD_COLUMN = Code("unread-column", "error", "In a recipe, map and ignore are keys of a source.")
 UNREAD_KEY = Code("unread-key", "error", "In a recipe, ignore is a key of a source.")
@@ -31,8 +31,10 @@ _SECOND_ANSWER = ("response", "completion", "output", "answer", "solution", "rep
 _CALL_PARTS = (*NAMES["calls"], *NAMES["result"])
 # However short its value is, a key with one of these names is no tag.
 _CONTENT_OF_TABLE = frozenset({*_SECOND_ANSWER, *_CALL_PARTS, *NAMES["arguments"][:7], "system_prompt", "history"})
+_PASSAGE = re.compile(r"(\w+_)?(contexts?|sentence|premise|hypothesis|story|hint)\d?")
 _CONTENT_OF_MESSAGE = frozenset(
     {*CONTENT_KEYS, *_CALL_PARTS, *NAMES["thought"], *NAMES["images"], *NAMES["audios"], "parts", "arguments"}
+    | {*NAMES["arguments"][:6], "tools", "tool_uses"}
     | {"context", "documents", "attachments", "files", "video", "videos", "invalid_tool_calls", "tool_responses"}
 )
 # Beside a whole conversation, only these may still belong to it.
@@ -80,8 +82,12 @@ def _settle_record(record: Columns, draft: Draft) -> None:
         if not is_filled(value):
             continue
         rule = column_rule(name, record.is_whole or record.is_request)
+        if name in NAMES["prompt"][:5] and not any(turn.role == "user" for turn in draft.turns):
+            rule = "content"  # Messages without a question are no whole conversation.
         if name == "source" and ("target", "response") in record.uses:  # the two sides of a translation
             rule = "by value"
+        if rule == "content" and _PASSAGE.fullmatch(name) and not isinstance(scalar(value), str | list | dict):
+            rule = "bookkeeping"  # the number of a passage
         if draft.options.kept and name in map(fold, draft.options.kept):
             rule = "bookkeeping"
         if use := _use(name, value, rule, draft):
@@ -137,7 +143,7 @@ def _use(name: str, value: Json, rule: _Rule, draft: Draft) -> str | None:
 def column_rule(name: str, beside_whole: bool) -> _Rule:
     if beside_whole:
         return "by value" if name in _MAY_EXTEND_WHOLE else "bookkeeping"
-    if name in _CONTENT_OF_TABLE or _OPTION.fullmatch(name):
+    if name in _CONTENT_OF_TABLE or _OPTION.fullmatch(name) or _PASSAGE.fullmatch(name):
         return "content"
     return "bookkeeping" if any(map(names_bookkeeping, name.split("."))) else "by value"
 

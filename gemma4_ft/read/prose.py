@@ -19,6 +19,7 @@ _BOOKKEEPING = re.compile(
 )
 _WORD = re.compile(r"[^\W\d_]{2,}")
 _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")  # Thai, Chinese and such
+_CODE = re.compile(r"\A[^/]{0,200}?\w\(.{0,200}\)|\n")  # an expression, or several lines
 _TIME_OF_DAY = re.compile(r"\d:\d\d:\d\d")
 _ABBREVIATED = re.compile(r"\b([A-Z]|Inc|Ltd|Co|Corp|Jr|Sr|etc|al)\.$")
 _SENTENCE_ENDS = tuple(".!?:\u3002\uff01\uff1f\u061f\u0964")
@@ -57,10 +58,12 @@ def is_prose(text: str) -> bool:
 
 
 def could_be_content(value: Json, depth: int = 0) -> bool:
-    """Whether a value holds prose, or something shaped like a call or a message."""
+    """Whether a value holds prose or code, or something shaped like a call, a message, options or a table."""
     if isinstance(value, str):
         structure = embedded(value)
-        return is_prose(value) if structure is value else could_be_content(structure, depth + 1)
+        if structure is value:
+            return is_prose(value) or (("(" in value or "\n" in value) and _CODE.search(value.strip()) is not None)
+        return could_be_content(structure, depth + 1)
     if depth > _MOST_DEPTH:
         return False
     if isinstance(value, list):
@@ -69,6 +72,8 @@ def could_be_content(value: Json, depth: int = 0) -> bool:
         return False
     names = {fold(key): item for key, item in value.items() if item is not None}
     if not names.keys().isdisjoint(CALL_NAME_KEYS) and not names.keys().isdisjoint(ARGUMENT_KEYS):
+        return True
+    if any(isinstance(names.get(key), list) and names[key] for key in ("choices", "options", "rows")):
         return True
     if not names.keys().isdisjoint(ROLE_KEYS) and "content" in names:
         return True

@@ -23,7 +23,7 @@ HELD_OUT_SPLITS = frozenset(
 _SCORE = re.compile(r"(^|_)(rewards?|scores?|ratings?|accuracy|correct|success|resolved|passed|completed)$")
 _REWARD = re.compile(r"((final|total|episode|outcome|task)_)?reward")
 _SUCCESS = re.compile(
-    r"((is|was|task|tests?)_)?(resolved|success(ful)?|succeeded|solved|passed|correct|thumbs?_?up|liked|helpful)"
+    r"((is|was|task|tests?)_)?(resolved|success(ful)?|succeeded|completed|solved|passed|correct|thumbs?_?up|liked|helpful)"
 )
 _FAILURE = re.compile(r"((is|was|task)_)?(failed|thumbs?_?down|disliked|downvoted)")
 _FEEDBACK = re.compile(r"((user|human)_)?(feedback|rating|vote|thumbs?|reaction)")
@@ -50,8 +50,9 @@ def drop_if_failed(record: Columns, options: ReadOptions) -> None:
 
 def says_failed(name: str, value: Json) -> bool:
     if isinstance(value, dict):  # such as feedback: {rating: down}
-        inner = folded(value) if _FEEDBACK.fullmatch(name) else {}
-        return any(says_failed(name if key in ("value", "type") else key, item) for key, item in inner.items())
+        inner = folded(value) if _FEEDBACK.fullmatch(name) or _REWARD.fullmatch(name) else {}
+        own = ("value", "type", "score") if _FEEDBACK.fullmatch(name) else ("value", "score", "total")
+        return any(says_failed(name if key in own else key, item) for key, item in inner.items())
     if isinstance(value, str):
         word = fold(value)
         if _FEEDBACK.fullmatch(name):

@@ -18,13 +18,15 @@ NOT_A_CONVERSATION = Code("not-a-conversation", "error", "Train on data that has
 _SCHEMA_KEYS = {"parameters", "inputSchema", "input_schema"}
 _ASKS = re.compile(r"question|prompt|query|instruction|input|request|customer|user|^text$|^sentence$|^src$|^source$")
 _ANSWERS = re.compile(r"answer|response|reply|output|completion|summary|translation|target|agent|^label$|^tgt$")
-_ONE_OF_SEVERAL = re.compile(r"(_[a-d]|\d)$")
+_ONE_OF_SEVERAL = re.compile(r"((^|_)[a-d]|\d)$")
 
 
 def unknown_record(data: Json) -> RecordStopped:
     if not isinstance(data, dict) or not data:
         return RecordStopped(NOT_A_CONVERSATION, f"The record is {describe(data)}, which holds no conversation.")
     prompt, response = _named(data, "prompt"), _named(data, "response")
+    if response in ("a", "A") and "b" in map(fold, data):  # Beside B, A is an option.
+        response = None
     if prompt and response and not is_filled(data[prompt]):
         return RecordStopped(NO_QUESTION, f"The record's {prompt} is empty.")
     if sentence := next((key for key in data if is_prose(str(key))), None):

@@ -31,7 +31,7 @@ PLAIN_RECORDS = {
     "swift pairs": {"system": "Be kind.", "conversation": [{"human": "Hi", "assistant": "Hello"}]},
     "xtuner pairs": {"conversation": [{"system": "Be kind.", "input": "Hi", "output": "Hello"}]},
     "alpaca": {"system": "Be kind.", "instruction": "Hi", "input": "", "output": "Hello", "text": "### Hi Hello"},
-    "orca": {"System Prompt": "Be kind.", "Question": "Hi", "Response": "Hello", "turns": 1, "function": "def f(): 0"},
+    "orca": {"System Prompt": "Be kind.", "Question": "Hi", "Response": "Hello", "turns": 1, "function": "greet"},
     "trl prompt and completion": {"prompt": [SYSTEM, USER], "completion": [ANSWER]},
     "trl implicit prompt": {"prompt": "Hi", "chosen": [SYSTEM, USER, ANSWER], "rejected": [SYSTEM, USER]},
     "openai preference": {"input": {"messages": [SYSTEM, USER]}, "preferred_output": [ANSWER]},

@@ -68,6 +68,7 @@ def test_a_sentence_under_a_new_key_is_in_the_conversation_or_in_a_finding(outco
             "firm": "Acme Inc.",
             "area": "open question answering",
         },
+        {"document": "manual.pdf", "passage": 12, "sentence": "3", "page": "https://a.example/Dock_(ship)"},
         {"c": 3, "ok": True, "embedding": [0.1, 0.2], "status": "in progress", "error": None, "finish_reason": "stop"},
         {"text": f"### Instruction: {Q}\n### Response: {A}", "original_question": Q, "reward": 0.3, "notes": ""},
     ],
@@ -91,6 +92,9 @@ def test_the_unknown_neighbours_of_a_whole_conversation_are_bookkeeping(read):
     [
         (ROW | {"explanation": "The chart gives the depth."}, "explanation"),
         ({"prompt": Q, "response": A, "output": "5"}, "output"),
+        (ROW | {"schema": "CREATE TABLE t(a INT)"}, "schema"),
+        (ROW | {"sql_context": "docks"}, "sql_context"),
+        ([ASK, {**ANSWER, "action": "depth(berth='east')"}], "action"),
         (ROW | {"api": {"name": "depth", "args": {}}}, "api"),
         (ROW | {"options": {"A": "4", "B": "5"}}, "options"),
         ({"instruction": "Translate.", "source": "Wie tief ist das Dock?", "target": Q}, "source"),

@@ -62,6 +62,10 @@ PLAIN_CALLS = [
     f"Action: depth\nAction Input: {ARGS}",
     "Action: depth\nAction Input: east\nObservation:",
     "Action 1: depth[east]",
+    f"Tool: depth\nTool Input: {ARGS}",
+    f"TOOL_CALL: {CALL}",
+    f"Function call: depth({ARGS})",
+    f"<action>{CALL}</action>",
     f"Action:\n```json\n{CALL}\n```",
 ]
 
@@ -255,6 +259,7 @@ def test_a_prompt_that_only_has_labels_stays_as_it_is(read, prompt):
         (f"{A}<|im_end|>\n<|im_start|>user\nMore?", "<|im_start|>"),
         (f"{A}\n<think>{WHY}</think>", "<think>"),
         (f"<thought>{WHY}", "<thought>"),
+        (f"[INST] and so? [/INST] {A}", "[INST]"),
     ],
 )
 def test_markup_that_cannot_be_read_is_an_error_that_names_it_unless_it_is_literal(text, named):
@@ -262,6 +267,15 @@ def test_markup_that_cannot_be_read_is_an_error_that_names_it_unless_it_is_liter
     assert any(named in message for message in errors)
     (step,) = render(answered(text), "google/gemma-4-E2B-it", FormatOptions(control_text="literal"))
     assert step.completion == f"{text}<turn|>"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [f">>>depth\n{ARGS}", "<depth>\n<berth>east</berth>\n</depth>", f"{CALL}\nDone."],
+)
+def test_another_way_to_call_a_declared_tool_is_an_error(codes, text):
+    assert codes(answered(text, tools=TOOLS)) == ["foreign-markup"]
+    assert codes(answered(text)) == []
 
 
 def test_several_calls_keep_their_order_and_the_text_beside_them(read):

@@ -1,17 +1,22 @@
 import copy
 import json
 import random
-import runpy
-from pathlib import Path
 
 import pytest
 
 from gemma4_ft import validate_data
 from gemma4_ft.errors import Gemma4Error
 from gemma4_ft.read import read_records
+from tests.read.records import TOOLS, answered
+from tests.read.test_dialects import PLAIN_RECORDS, TOOL_RECORDS
+from tests.read.test_logs import LOGS
+from tests.read.test_markup import PLAIN_CALLS, SPLIT_TEXTS, TAGGED_CALLS
+from tests.read.test_tables import RANKED
 
-_DIALECTS = runpy.run_path(str(Path(__file__).with_name("test_dialects.py")))
-SEEDS = [*_DIALECTS["PLAIN_RECORDS"].values(), *_DIALECTS["TOOL_RECORDS"].values()]
+SEEDS = [*PLAIN_RECORDS.values(), *TOOL_RECORDS.values(), *(record for record, _ in LOGS.values())]
+SEEDS += [answered(text, tools=TOOLS) for text in (*TAGGED_CALLS, *PLAIN_CALLS)]
+SEEDS += [{"prompt": prompt, "completion": completion} for prompt, completion in SPLIT_TEXTS]
+SEEDS += RANKED
 ODD = [
     None,
     True,

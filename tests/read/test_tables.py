@@ -41,6 +41,8 @@ def test_every_context_column_follows_the_question(read, columns, more):
         ({"query": Q, "tool_calls": f"[{CALL}]", "response": ""}, CALLING),
         ({"query": Q, "function_call": json.loads(CALL)}, CALLING),
         ({"query": Q, "tool": "depth", "args": ARGUMENTS, "tool_output": "4 m", "answer": A}, WITH_RESULT),
+        ({"query": Q, "response": [{"type": "function", "function": json.loads(CALL)}]}, CALLING),
+        ({"messages": [ASK, {"role": "assistant", "tool_name": "depth", "tool_args": ARGUMENTS}]}, CALLING),
         ({"dialogue": [{"question": Q, "answer": A}]}, PLAIN),
         ({"conversation": [{"Prompt": Q, "Response": A, "turn": 1}]}, PLAIN),
         ({"messages": [ASK, ANSWER], "reasoning": WHY}, THINKING),
@@ -53,33 +55,33 @@ def test_tables_are_read_as_what_they_mean(read, record, expected):
     assert read(record).messages == expected
 
 
-@pytest.mark.parametrize(
-    "record",
-    [
-        {"prompt": Q, "accepted": A, "rejected": "No idea."},
-        {"prompt": Q, "response": A, "rejected_response": "No idea."},
-        {"prompt": Q, "chosen": A, "rejected": "No idea.", "response": "No idea.", "score_rejected": 2},
-        {"prompt": Q, "response_0": "No idea.", "response_1": A, "better_response_id": 1},
-        {"prompt": Q, "response1": "No idea.", "response2": A, "preference": "2"},
-        {"prompt": Q, "response_a": "No idea.", "response_b": A, "winner": "model_b"},
-        {"prompt": Q, "response_a": "No idea.", "response_b": A, "winner_model_a": 0, "winner_model_b": 1},
-        {"prompt": Q, "answer_0": "No idea.", "answer_1": A, "score_0": -1, "score_1": 1},
-        {"conversation_a": [ASK, WORSE], "conversation_b": [ASK, ANSWER], "winner": "B"},
-        {"prompt": Q, "responses": ["No idea.", A], "chosen": 1},
-        {"prompt": Q, "responses": ["No idea.", A, "Deep."], "scores": [1, 9, 4]},
-        {"prompt": Q, "output": ["No idea.", A], "ranks": [2, 1]},
-        {"prompt": Q, "ranked_responses": [A, "No idea."]},
-        {"prompt": Q, "answers": [{"answer": "No idea.", "rank": 2}, {"answer": A, "rank": 1}]},
-        {
-            "instruction": Q,
-            "completions": [{"response": "No idea.", "overall_score": 2}, {"response": A, "overall_score": 8}],
-        },
-        {"messages": [[ASK, WORSE], [ASK, ANSWER]], "rewards": [0, 1]},
-        {"messages": [ASK], "responses": [[WORSE], [ANSWER]], "best": 1},
-        {"messages": [ASK, WORSE], "chosen": A, "rejected": "No idea."},
-        {"messages": [ASK, WORSE], "chosen": [ASK, ANSWER], "rejected": [ASK, WORSE]},
-    ],
-)
+RANKED = [
+    {"prompt": Q, "accepted": A, "rejected": "No idea."},
+    {"prompt": Q, "response": A, "rejected_response": "No idea."},
+    {"prompt": Q, "chosen": A, "rejected": "No idea.", "response": "No idea.", "score_rejected": 2},
+    {"prompt": Q, "response_0": "No idea.", "response_1": A, "better_response_id": 1},
+    {"prompt": Q, "response1": "No idea.", "response2": A, "preference": "2"},
+    {"prompt": Q, "response_a": "No idea.", "response_b": A, "winner": "model_b"},
+    {"prompt": Q, "response_a": "No idea.", "response_b": A, "winner_model_a": 0, "winner_model_b": 1},
+    {"prompt": Q, "answer_0": "No idea.", "answer_1": A, "score_0": -1, "score_1": 1},
+    {"conversation_a": [ASK, WORSE], "conversation_b": [ASK, ANSWER], "winner": "B"},
+    {"prompt": Q, "responses": ["No idea.", A], "chosen": 1},
+    {"prompt": Q, "responses": ["No idea.", A, "Deep."], "scores": [1, 9, 4]},
+    {"prompt": Q, "output": ["No idea.", A], "ranks": [2, 1]},
+    {"prompt": Q, "ranked_responses": [A, "No idea."]},
+    {"prompt": Q, "answers": [{"answer": "No idea.", "rank": 2}, {"answer": A, "rank": 1}]},
+    {
+        "instruction": Q,
+        "completions": [{"response": "No idea.", "overall_score": 2}, {"response": A, "overall_score": 8}],
+    },
+    {"messages": [[ASK, WORSE], [ASK, ANSWER]], "rewards": [0, 1]},
+    {"messages": [ASK], "responses": [[WORSE], [ANSWER]], "best": 1},
+    {"messages": [ASK, WORSE], "chosen": A, "rejected": "No idea."},
+    {"messages": [ASK, WORSE], "chosen": [ASK, ANSWER], "rejected": [ASK, WORSE]},
+]
+
+
+@pytest.mark.parametrize("record", RANKED)
 def test_only_the_chosen_answer_is_trained(read, record):
     assert read(record).messages == PLAIN
 

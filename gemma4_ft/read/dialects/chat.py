@@ -153,6 +153,10 @@ def _message(given: dict[str, Json], following: Json, draft: Draft) -> None:
         responses.read_item(message, draft)
         return
     author = message.take(*ROLE_KEYS, "type")
+    if author is None and (roles := draft.options.names.roles):  # They name the two halves of an exchange too.
+        message.update(
+            {roles[key].replace("model", "assistant"): message.pop(key) for key in list(message) if key in roles}
+        )
     if author is None and is_exchange(message):
         _exchange(message, draft)
         return
@@ -227,7 +231,9 @@ def _model(message: Fields, following: Json, draft: Draft) -> None:
     """In Google's shape, content beside calls and their results is the answer, unless a model message follows."""
     if draft.trained:
         check_ending(message, f"Message {draft.number}")
-    calls = embedded(message.take("tool_calls", "function_call", "function_calls"))
+    calls = embedded(message.take(*NAMES["calls"]))
+    if calls is None and message.get("tool_name") and not message.keys().isdisjoint(NAMES["arguments"]):
+        calls = {"name": message.take("tool_name"), "arguments": message.take(*NAMES["arguments"])}
     results = embedded(message.take("tool_responses"))
     turn = draft.turn("model") if calls or not results else None
     _thought(message, draft)

@@ -74,6 +74,6 @@ def _claude_message(given: Json) -> Json:
     if isinstance(attachments, list) and all(folded(each).get("extracted_content") for each in attachments):
         texts = [folded(each)["extracted_content"] for each in message.pop("attachments")]
         content = [*texts, content]
-        if len(message.get("files") or ()) <= len(texts):  # It lists the same files by name.
+        if isinstance(files := message.get("files"), list) and len(files) <= len(texts):  # the same, by name
             message.pop("files", None)
     return message | {"content": content}

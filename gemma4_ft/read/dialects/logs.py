@@ -13,7 +13,16 @@ from gemma4_ft.read.values import embedded
 MISSING_HISTORY = Code("missing-history", "error", "Export the whole conversation, not only its last request.")
 OTHER_CHOICES = Code("other-choices", "warning", "Write a record for each choice to train on all of them.")
 
-_REQUESTS = ("request", "request_body", "body", "responses_create_params", "input_body_json", "payload", "kwargs")
+_REQUESTS = (
+    "request",
+    "request_body",
+    "body",
+    "responses_create_params",
+    "input_body_json",
+    "payload",
+    "kwargs",
+    "params",
+)
 _ENVELOPES = (*_REQUESTS, "input", "inputs", "config")
 _INSIDE = frozenset({"messages", "contents", "input", "body", "tools", "system_instruction", "input_body_json"})
 _STORED = ("previous_response_id", "cached_content", "cachedcontent", "previous_interaction_id")
@@ -58,6 +67,8 @@ def _is_envelope(name: str, record: Columns) -> bool:
     if not isinstance(inner, dict):
         return False
     keys = folded(inner).keys()
+    if name in ("params", "kwargs", "payload"):  # They may as well hold the arguments of a call.
+        return "messages" in keys or "contents" in keys
     return not keys.isdisjoint(_INSIDE) or (name in _REQUESTS and not keys.isdisjoint(NAMES["prompt"]))
 
 
@@ -151,6 +162,8 @@ def _reply_in_list(items: list[Json], draft: Draft, is_logged: bool) -> list[Jso
 
 def _is_reply_message(response: dict[str, Json], fields: dict[str, Json]) -> bool:
     """An answer in JSON may have a `role` or a `from` of its own: a job, or an address."""
+    if "function" in fields and "content" not in fields:  # a call, whose type is also the name of a role
+        return False
     if role_of(response) is not None or fields.keys() >= {"role", "content"} or fields.keys() >= {"from", "value"}:
         return True
     return is_message(response) and fields.keys().isdisjoint(("role", "from", "parts"))

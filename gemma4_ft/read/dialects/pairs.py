@@ -169,6 +169,8 @@ def _winner(record: Columns, shape: _Shape, suffixes: list[str]) -> str | None:
     for name in shape.winners:
         if not isinstance(value := scalar(record[name]), str | int | float) or isinstance(value, bool):
             continue
+        if name == "label" and suffixes[0] == "1":  # It may count from 0 as well as from 1.
+            continue
         word = fold(value if isinstance(value, str) else f"{value:g}")
         if _TIE.fullmatch(word):
             raise RecordStopped(NO_WINNER, f"The record's {name} is {value}.")

@@ -108,7 +108,7 @@ def _part(role: Role, given: dict[str, Json], draft: Draft) -> None:
             read_content(role, text, draft)
     elif role == "model" and (kind in _THOUGHTS or kind.startswith("reasoning.")):
         _thought(part, draft)
-    elif role == "model" and kind in _CALLS:
+    elif role == "model" and (kind in _CALLS or (not kind and part.keys() >= {"name", "arguments"})):
         if (calls := part.take("value")) is None:
             calls = {key: part.pop(key) for key in list(part)}
         draft.calls(calls)

@@ -3,6 +3,8 @@
 A list of messages is the simplest such record, so every record but formatted text is read from here.
 """
 
+import re
+
 from gemma4_ft.conversation import Json, Media
 from gemma4_ft.findings import Notes, RecordStopped
 from gemma4_ft.read.assemble import EMPTY_ANSWER
@@ -19,6 +21,7 @@ from gemma4_ft.read.values import as_text, describe, embedded
 
 _SPEAKER_NAMES = ("user", "human")  # As often as the question, these hold who asked it.
 _MORE_QUESTION = frozenset({*NAMES["prompt"], *NAMES["context"], "text"}).difference(_SPEAKER_NAMES)
+_IDENTIFIER = re.compile(r"[\w/:-]*[\d_/][\w/:.-]*|[\w-]+\.\w{2,4}", re.ASCII)
 _ANSWER_PARTS = frozenset({"response", "calls", "tool_name"})
 _CALL_PARTS = frozenset({"calls", "tool_name", "arguments"})
 _LOGGED_REPLIES = ("response", "response_body", "output", "outputs", "completion", "result", "message")
@@ -186,6 +189,8 @@ def _more_question(record: Columns, draft: Draft) -> None:
         value = record[name]
         if record.is_request and not isinstance(value, str):
             continue  # a setting, such as the `text` of OpenAI's Responses
+        if name not in ("input", "context", "question", "query") and _is_tag(value):
+            continue  # such as the number or the file name of a document
         if name == "text" and isinstance(value, str) and turn.text.strip() in value:
             continue  # The whole example once more, formatted. The ledger makes sure.
         more = [passage for passage in _passages(value, name) if passage.strip()]
@@ -194,6 +199,12 @@ def _more_question(record: Columns, draft: Draft) -> None:
             turn.parts += more
         else:
             record.use(name, "repeats" if more else "context")
+
+
+def _is_tag(value: Json) -> bool:
+    if not isinstance(value, str):
+        return not isinstance(value, list | dict)
+    return _IDENTIFIER.fullmatch(value) is not None
 
 
 def _passages(value: Json, name: str) -> list[str]:
@@ -222,7 +233,7 @@ def _reply_to_messages(record: Columns, draft: Draft) -> None:
         return
     is_waiting = draft.turns[-1].role != "model"
     for name in _LOGGED_REPLIES:
-        is_logged = record.is_request and name != "result"
+        is_logged = record.is_request and (name != "result" or "type" in folded(record.get(name)))
         if name in record and (reply := logs.reply_in(logs.parse_logged(record[name]), draft, is_logged)):
             record.use(name, "response")
             _append_reply(reply, draft)
@@ -324,7 +335,7 @@ def _answer(answer: Json, name: str, record: Columns, draft: Draft) -> None:
     if not is_template(record.mapped.get(name, "")):
         response = logs.parse_logged(answer)
         if isinstance(response, str):
-            check_answer_text(response)
+            check_answer_text(response, record.is_request)
         elif reply := logs.reply_in(response, draft, is_logged=record.is_request and response is answer):
             _append_reply(reply, draft)
             return

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from itertools import islice
 
 from gemma4_ft.conversation import Json, Tool
 from gemma4_ft.read.columns import first, folded
@@ -14,26 +15,36 @@ from gemma4_ft.read.values import embedded
 REACT = ("ReAct", "calls")
 
 _LABEL = re.compile(
-    r"^[ \t]*\**(Thought|Action[ _]Input|Action|Observation|Final Answer|Answer)(?: ?\d+)?\**:\**",
+    r"^[ \t]*\**(Thought|(?:Action|Tool)[ _]Input|Action|Tool|Observation|Final Answer|Answer)(?: ?\d+)?\**:\**",
     re.MULTILINE | re.IGNORECASE,
 )
 _INLINE_INPUT = re.compile(r"([\w.-]+)\[(.*)\]", re.DOTALL)
 _FENCED = re.compile(r"```\w*\s*(.*?)\s*```", re.DOTALL)
 _BARE_OPENING = re.compile(r"\A\s*[\w.]+\(|^\s*(```|[\[{])", re.MULTILINE)
-_LAST_BLOCK = re.compile(r"^(```\w*\n|[\[{])", re.MULTILINE)
+_BLOCK = re.compile(r"^(```\w*\n|[\[{<]|[\w ]{1,20}: ?[\[{])", re.MULTILINE)
+_WRAPPED = re.compile(r"<([\w-]+)>(?P<tagged>.+)</\1>|(?i:(tool|function|api)?[ _]?call):(?P<labelled>.+)", re.DOTALL)
+_CALLING_LINE = re.compile(
+    r"^[ \t]*(?:(?:[\w ]{1,20}: ?|>>>)?([\w.-]+)(?:\(\{|\n?\{)|<([\w.-]+)>(?=\s*<)"
+    r'|\[?\{\s*"(?:name|tool)":\s*"([\w.-]+)",\s*"(?:arguments|args|parameters)")',
+    re.MULTILINE,
+)
+_MOST_BLOCKS = 20
 
 
 def may_call(text: str) -> bool:
     """A quick test that spares nearly all answers the rest."""
-    if ":" in text and ("Action" in text or "ACTION" in text or "action:" in text):
+    if "{" in text or "</" in text or "Action" in text or "ACTION" in text or "action:" in text or "Tool:" in text:
         return True
-    return text.rstrip()[-1:] in "}])`" and _BARE_OPENING.search(text) is not None
+    return text.rstrip()[-1:] in "])`" and _BARE_OPENING.search(text) is not None
 
 
 def read_react(text: str, draft: Draft, tools: Mapping[str, Tool]) -> str | None:
     labels = list(outside_code(_LABEL, text))
     ends = [*(label.start() for label in labels[1:]), len(text)]
-    lines = [(label[1].lower(), text[label.end() : end].strip()) for label, end in zip(labels, ends, strict=False)]
+    lines = [
+        (label[1].lower().replace("tool", "action"), text[label.end() : end].strip())
+        for label, end in zip(labels, ends, strict=False)
+    ]
     calls_declared = any(name == "action" and _names_tool(_action(body, tools), tools) for name, body in lines)
     if not (calls_declared or (lines and REACT in draft.uses and not text[: labels[0].start()].strip())):
         return None
@@ -60,16 +71,27 @@ def read_react(text: str, draft: Draft, tools: Mapping[str, Tool]) -> str | None
     return ""
 
 
-def read_bare(text: str, draft: Draft, tools: Mapping[str, Tool], is_answered: bool) -> str | None:
-    """A text that is nothing but calls. If a result follows, a remark may stand before them."""
-    starts = [0, *(block.start() for block in _LAST_BLOCK.finditer(text) if is_answered)]
-    for start in starts[:20]:
-        calls = _structured_calls(text[start:].strip(), tools)
+def read_bare(text: str, draft: Draft, tools: Mapping[str, Tool]) -> str | None:
+    """Calls that end the text. A remark may stand before them, and a label or a pair of tags around them."""
+    text = text.strip()
+    for start in [0, *(block.start() for block in islice(_BLOCK.finditer(text), _MOST_BLOCKS))]:
+        wrapped = _WRAPPED.fullmatch(text, start)
+        calls = _structured_calls(
+            (wrapped["tagged"] or wrapped["labelled"] if wrapped else text[start:]).strip(), tools
+        )
         if _names_tool(calls, tools):
             draft.uses.append(("JSON or Python in an answer", "calls"))
             draft.say("model", text[:start].strip())
             draft.calls(calls)
             return ""
+    return None
+
+
+def unread_call(text: str, tools: Mapping[str, Tool]) -> str | None:
+    """The start of a line that calls a declared tool in a way that nothing here reads."""
+    for found in outside_code(_CALLING_LINE, text):
+        if found[found.lastindex or 0] in tools:
+            return found[0].strip()
     return None
 
 

@@ -128,7 +128,7 @@ def _rewrite(draft: Draft, tools: Mapping[str, Tool], literal: bool) -> None:
     for turn, following in zip(turns, [*turns[1:], None], strict=False):
         draft.number, draft.trained = turn.number, turn.trained
         if turn.role == "model":
-            _model(turn, opened, draft, tools, literal, is_answered=following is not None and following.role == "tool")
+            _model(turn, opened, draft, tools, literal)
             opened = ""
         elif not _read_results(turn, draft):
             draft.turns.append(turn)
@@ -153,7 +153,7 @@ def _read_results(turn: Turn, draft: Draft) -> bool:
     return True
 
 
-def _model(turn: Turn, opened: str, draft: Draft, tools: Mapping[str, Tool], literal: bool, is_answered: bool) -> None:
+def _model(turn: Turn, opened: str, draft: Draft, tools: Mapping[str, Tool], literal: bool) -> None:
     """`opened` is the tag with which the prompt began the thought."""
     said = turn.text
     if opened and not thoughts.OPENER.match(said.lstrip()):
@@ -179,10 +179,10 @@ def _model(turn: Turn, opened: str, draft: Draft, tools: Mapping[str, Tool], lit
         if rest is None and tools and not (literal or turn.calls):
             rest = plain_calls.read_react(said, draft, tools)
             if rest is None:
-                rest = plain_calls.read_bare(said, draft, tools, is_answered or turn.must_call)
+                rest = plain_calls.read_bare(said, draft, tools)
         if rest is None:
             if not literal:
-                _refuse_unread(said, draft)
+                _refuse_unread(said, draft, {} if turn.calls else tools)
             draft.say("model", said)
             break
         turn.parts = [part for part in turn.parts if part != ""]
@@ -230,10 +230,13 @@ def _read_gemma_calls(said: str, draft: Draft, literal: bool) -> str | None:
     return ""
 
 
-def _refuse_unread(said: str, draft: Draft) -> None:
+def _refuse_unread(said: str, draft: Draft, tools: Mapping[str, Tool]) -> None:
+    if tools and (line := plain_calls.unread_call(said, tools)):
+        draft.fault(FOREIGN_MARKUP, f"seems to call a declared tool with {line!r:.80}, which would be trained as prose")
+        return
     if "<" not in said and "[" not in said:
         return
-    if found := first_use(_UNREAD, said):
+    if found := (text.is_formatted(said) and _UNREAD.search(said)) or first_use(_UNREAD, said):
         draft.fault(
             FOREIGN_MARKUP, f"has {found[0].strip()}, the markup of another model. Gemma 4 would learn to spell it"
         )

@@ -8,6 +8,7 @@ import ast
 import json
 import re
 from collections.abc import Mapping
+from itertools import islice
 
 from gemma4_ft.conversation import Json, Tool
 from gemma4_ft.read.draft import BAD_CALL, Draft
@@ -18,7 +19,7 @@ _WORDS = r"(?:[a-z]+:)?(?:start_|begin_)?(?:tool|function|api)[_▁ -]?(?:calls?
 _OPENER = (
     rf"<[|\uff5c]?(?:{_WORDS}|python_tag|python_start|start_action|action_start|use_mcp_tool)[|\uff5c]?>"
     r"|<(?:function=|(?:function|invoke|tool|tool_call|tool_use) name=\")([\w.-]+)\"?>"
-    r"|\[TOOL_(?:CALLS?|REQUEST)\]|✿FUNCTION✿:?|\bfunctools(?=\[\{)"
+    r"|\[TOOL_(?:CALLS?|REQUEST)\]|✿FUNCTION✿:?|\bfunctools(?=\[\{)|<tool>(?=\s*\{)"
 )
 OPENER = re.compile(_OPENER, re.IGNORECASE)
 HERMES_OPENER = re.compile(r"<tool_call>()")
@@ -41,12 +42,12 @@ RESULT = re.compile(
     r"|✿RETURN✿:?|\Z)",
     re.DOTALL,
 )
-_MAX_PYTHON = 100_000
+_MAX_PYTHON, _MOST_MENTIONS = 100_000, 50
 
 
 def read_calls(text: str, draft: Draft, tools: Mapping[str, Tool], opener: re.Pattern[str]) -> str | None:
     """Read the text up to the end of its calls and their results, and return the rest. None if it has no call."""
-    for tag in outside_code(opener, text):
+    for tag in islice(outside_code(opener, text), _MOST_MENTIONS):
         scanner = _Scanner(text, tag.start(), tools)
         is_read = scanner.scan()
         rest = text[scanner.at :]
@@ -175,7 +176,12 @@ def _python_call(node: ast.Call, tools: Mapping[str, Tool]) -> dict[str, Json]:
     name = ast.unparse(node.func).removeprefix("default_api.").removesuffix(".call")
     if name == "print" and len(node.args) == 1 and isinstance(node.args[0], ast.Call):  # as Gemini and Gemma 3 write it
         return _python_call(node.args[0], tools)
-    keys = list(properties_of(tools.get(name, {})))[: len(node.args)]
+    properties = properties_of(tools.get(name, {}))
+    keys = list(properties)[: len(node.args)]
+    if len(node.args) == 1 and isinstance(node.args[0], ast.Dict) and not node.keywords:
+        whole = _literal(node.args[0])
+        if not properties or whole.keys() <= properties.keys():  # It is all the arguments, and not the first.
+            return {"name": name, "arguments": whole}
     given = [*zip(keys, node.args, strict=True), *((keyword.arg, keyword.value) for keyword in node.keywords)]
     return {"name": name, "arguments": {key: _literal(value) for key, value in given}}
 
