@@ -72,8 +72,8 @@ def launches_of(name: str, arguments: Any) -> int:
         return 1 + int(by_count + sum(each.numel() for each in lists[0]) / _VALUES_PER_LAUNCH)
     if name in ("cat", "stack"):
         return -(-len(arguments[0]) // 64)
-    # A copy and then the product; unpacking the scales, their offset and the weight, and then the product.
-    return {"addmm": 2, "index_add": 2, "packed_product": 4}.get(name, 1)
+    # These two copy first. A 4-bit product unpacks the scales, adds their offset, and unpacks the weight first.
+    return {"addmm": 2, "index_add": 2, "sum_of_products": 2, "packed_product": 4}.get(name, 1)
 
 
 @contextmanager

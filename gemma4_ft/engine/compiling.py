@@ -12,8 +12,13 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-# The first call is a small one. These keep the compiler from tuning its kernels to that.
-OPTIONS: dict[str, Any] = {"cpp.dynamic_threads": True, "split_reductions": False}
+OPTIONS: dict[str, Any] = {
+    # The first call is a small one. These two keep the compiler from tuning its kernels to that.
+    "cpp.dynamic_threads": True,
+    "split_reductions": False,
+    # It would make `addmm` of a product and a sum, which copies the sum. Left alone, the sum fuses with what follows.
+    "pattern_matcher": False,
+}
 _MOST_GRAPHS = 256  # of one function: each kind of layer of each model in this process has its own
 
 

@@ -40,22 +40,48 @@ class Projection(NamedTuple):
 
     def __call__(self, x: Tensor, dropout_keys: Tensor | None) -> Sequence[Tensor]:
         """The output of each member."""
-        outputs = [weight.linear(x) if isinstance(weight, Packed) else linear(x, weight) for weight in self.weights]
-        joined = len(outputs) == 1
-        if self.adapter is None:
-            return outputs[0].split(self.sizes, 1) if joined else outputs
-        low, lora_b = self._low_rank(x, self.adapter.lora_a, dropout_keys), self.adapter.lora_b
-        if joined:
-            return torch.addmm(outputs[0], low, lora_b.T).split(self.sizes, 1)
-        updates = linear(low, lora_b).split(self.sizes, 1)
-        return [output + update for output, update in zip(outputs, updates, strict=True)]
+        (first, *others), adapter = self.weights, self.adapter
+        dropping = dropout_keys is not None and bool(self.dropouts)
+        if adapter is not None and isinstance(first, Tensor) and not others and not dropping:
+            return self._split(_LoraProduct.apply(x, first, *adapter))
 
-    def _low_rank(self, x: Tensor, lora_a: Tensor, dropout_keys: Tensor | None) -> Tensor:
-        if dropout_keys is None or not self.dropouts:
-            return linear(x, lora_a)
+        outputs = [weight.linear(x) if isinstance(weight, Packed) else linear(x, weight) for weight in self.weights]
+        parts = outputs if others else self._split(outputs[0])
+        if adapter is None:
+            return parts
+        low = self._dropped(x, adapter.lora_a, dropout_keys) if dropping else linear(x, adapter.lora_a)
+        updates = self._split(linear(low, adapter.lora_b))
+        return [part + update for part, update in zip(parts, updates, strict=True)]
+
+    def _split(self, joined: Tensor) -> Sequence[Tensor]:
+        return joined.split(self.sizes, 1) if len(self.sizes) > 1 else [joined]
+
+    def _dropped(self, x: Tensor, lora_a: Tensor, dropout_keys: Any) -> Tensor:
         # As in PEFT, each member drops other features.
         members = zip(self.dropouts, lora_a.split([rank for rank, _ in self.dropouts]), strict=True)
         return torch.cat([linear(drop(x, dropout_keys) if drop else x, part) for (_, drop), part in members], 1)
+
+
+class _LoraProduct(torch.autograd.Function):
+    """The usual case. The large product adds itself to the small one's result, so the sum costs no pass over memory."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, lora_a: Tensor, lora_b: Tensor) -> Tensor:
+        low = x @ lora_a.T
+        ctx.save_for_backward(x, low, weight, lora_a, lora_b)
+        return _sum_of_products(low, lora_b.T, x, weight.T)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor, Tensor]:
+        x, low, weight, lora_a, lora_b = ctx.saved_tensors
+        grad_low = grad @ lora_b
+        return _sum_of_products(grad_low, lora_a, grad, weight), None, grad_low.T @ x, grad.T @ low
+
+
+# An operation of its own, because the compiler would turn the update in place into a copy.
+torch.library.define("gemma4_ft::sum_of_products", "(Tensor a, Tensor b, Tensor c, Tensor d) -> Tensor")
+torch.library.impl("gemma4_ft::sum_of_products", "default", lambda a, b, c, d: (a @ b).addmm_(c, d))
+_sum_of_products = torch.ops.gemma4_ft.sum_of_products.default
 
 
 class ModuleProjection(NamedTuple):
