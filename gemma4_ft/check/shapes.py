@@ -65,6 +65,7 @@ class Shape:
         if self.narrow > 1:
             for name in text.keys() & {"hidden_size", "intermediate_size", "moe_intermediate_size"}:
                 text[name] = max(text[name] // self.narrow // 64, 1) * 64
+            text["hidden_size_per_layer_input"] = min(text["hidden_size_per_layer_input"], 64)
             text.update(head_dim=max(256 // self.narrow, 16), global_head_dim=max(512 // self.narrow, 32))
         return text
 

@@ -216,10 +216,12 @@ class Footprint:
             working = max(working, top * 3 * hidden)
         if self._lora.lora_dropout:  # each adapter's own dropped input, and the mask
             saved += 4 * hidden + 2 * queries + 2 * wide
-        if self.paths.compile:
-            return _Layer((normed + saved) * size, working * size, 2 * keys * size, shares_kv)
-        # Uncompiled, a norm keeps two values in fp32, and the MLP its activation too.
-        return _Layer(normed * 8 + (saved + wide) * size, (working + 2 * wide) * size, 2 * keys * size, shares_kv)
+        norm_bytes = size
+        if not self.paths.compile:
+            saved, working = saved + wide, working + 2 * wide  # nothing recomputes the activation function
+            if self.device.is_cpu:  # where RMSNorm is no single kernel, and keeps its input in fp32
+                norm_bytes = 4
+        return _Layer(normed * norm_bytes + saved * size, working * size, 2 * keys * size, shares_kv)
 
 
 def _keys_and_values(layers: list[_Layer]) -> int:

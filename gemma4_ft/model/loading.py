@@ -53,7 +53,12 @@ def load_model(checkpoint: Checkpoint, dtype: torch.dtype, media: frozenset[str]
     logging.set_verbosity_error()  # it would list every tensor of the towers that are left out
     try:
         model, report = AutoModelForImageTextToText.from_pretrained(
-            folder, config=config, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True
+            folder,
+            config=config,
+            dtype=dtype,
+            use_kernels=False,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
         )
     except SafetensorError as error:
         raise Gemma4Error(f"The weights of {checkpoint.name} are damaged ({error}). Download them again.") from error

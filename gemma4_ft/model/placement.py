@@ -49,6 +49,8 @@ def place(
     base = base_model(model)
     decoder = base.model.language_model
     _remove_dispatch(base, device)
+    if base.use_kernels:  # on a GPU, transformers would fetch code from the Hub for layers that the engine never calls
+        base.set_use_kernels(False)
     if isinstance(table := getattr(decoder, "embed_tokens_per_layer", None), nn.Embedding):
         decoder.embed_tokens_per_layer = HostEmbedding(table, dtype or table.weight.dtype)
     for layer in decoder.layers:

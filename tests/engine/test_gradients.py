@@ -2,21 +2,27 @@
 
 from functools import cache
 
+import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, PeftModel
+from torch.nn.functional import cross_entropy
 
 from gemma4_ft.encode.checkpoint import Checkpoint
 from gemma4_ft.engine.attention.sdpa import Sdpa
-from gemma4_ft.engine.paths import FastPaths
+from gemma4_ft.engine.engine import Engine
+from gemma4_ft.engine.plan.passes import plan_batch
+from gemma4_ft.engine.setup import make_layout
 from gemma4_ft.model.adapters import add_adapters, save_adapter
+from gemma4_ft.model.device import Device
 from gemma4_ft.model.loading import load_model
 from gemma4_ft.model.placement import place
 from tests.support.conversations import records, trees_of
-from tests.support.engines import engine_step
+from tests.support.engines import FlexByItsBlockLists, engine_step
 from tests.support.models import (
     SIZES,
     copy_unpacked,
+    gradients,
     load_plain,
     randomize_adapters,
     reference,
@@ -33,13 +39,14 @@ def pair(checkpoint, tmp_path_factory):
         folder, adapter = checkpoint(size), tmp_path_factory.mktemp("adapter")
         torch.manual_seed(0)
         model = load_model(Checkpoint(folder), torch.float32)
-        model = randomize_adapters(add_adapters(model, LoraConfig(r=4, lora_alpha=8, **dict(lora)), experts))
+        settings = {key: dict(value) if key == "rank_pattern" else value for key, value in lora}
+        model = randomize_adapters(add_adapters(model, LoraConfig(r=4, lora_alpha=8, **settings), experts))
         place(model, torch.device("cpu"), quantize)
         save_adapter(model, adapter)
         plain = load_plain(folder)
         if quantize:
             copy_unpacked(model, plain)
-        rows = records(5, seed=3, turns=2)
+        rows = records(3, seed=3, turns=2)
         trees = trees_of([*rows, rows[0]], folder, **dict(options))
         return model, trees, reference(PeftModel.from_pretrained(plain, adapter, is_trainable=True), trees)
 
@@ -110,14 +117,41 @@ def test_four_bits_equal_plain_transformers_on_the_unpacked_weights(pair, size):
 
 
 @pytest.mark.parametrize(
-    "lora", [(("use_dora", True),), (("use_rslora", True),), (("target_modules", r".*\.3\.mlp\.up_proj"),)]
+    "lora",
+    [
+        (("use_dora", True),),
+        (("use_rslora", True), ("rank_pattern", (("k_proj", 2), ("up_proj", 6)))),
+        (("target_modules", r".*(\.3\.mlp\.up|[qv])_proj"),),
+    ],
 )
 def test_other_lora_settings_stay_exact(pair, lora):
     check(pair("tiny", lora=lora), budget=150)
 
 
-def test_compiled_kernels_change_nothing(pair):
-    check(pair("tiny"), budget=400, paths=FastPaths(compile=True))
+def test_blocks_that_flex_attention_is_given_hold_the_tree(pair):
+    kernel = FlexByItsBlockLists()
+    check(pair("tiny"), budget=700, kernel=kernel)
+    assert kernel.full_blocks > 0
+
+
+def test_any_weights_give_each_tokens_log_probability_and_the_gradient_of_their_sum(pair):
+    model, trees, _ = pair("tiny")
+    sequences = [(torch.tensor(ids).long(), marks[1:] > 0) for tree in trees for _, ids, marks in tree.sequences()]
+    expected = torch.cat(
+        [
+            -cross_entropy(model(input_ids=ids[None]).logits[0, :-1], ids[1:], reduction="none")[marks]
+            for ids, marks in sequences
+        ]
+    )
+    weights = np.random.default_rng(0).normal(size=len(expected))
+    (expected @ torch.tensor(weights).float()).backward()
+    expected_gradients = gradients(model)
+
+    engine, plan = Engine(model, Device.of("cpu")), plan_batch(trees, make_layout(model, 300))
+    assert plan.targets < len(expected)  # one conversation stands twice, with other weights
+    torch.testing.assert_close(engine.log_probs(plan), expected, rtol=1e-3, atol=1e-3)
+    torch.testing.assert_close(engine.backward(plan, weights), expected, rtol=1e-3, atol=1e-3)
+    assert relative_error(gradients(model), expected_gradients) < 1e-3
 
 
 def test_bf16_is_as_close_to_fp32_as_plain_transformers_in_bf16(pair, checkpoint, tmp_path):

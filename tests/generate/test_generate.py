@@ -1,12 +1,16 @@
 import random
+from unittest.mock import patch
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from gemma4_ft.encode.checkpoint import Checkpoint
 from gemma4_ft.generate import decoding
 from gemma4_ft.generate.decoding import Generator
+from gemma4_ft.model import experts
 from gemma4_ft.model.device import Device
+from gemma4_ft.model.quantization import bitsandbytes
 from gemma4_ft.model.served import open_model
 from gemma4_ft.model.tuned import load_tuned
 from tests.support.models import SIZES
@@ -65,3 +69,30 @@ def test_sampling_varies_and_never_gives_a_suppressed_token(checkpoint, random_r
     generator.model.generation_config.suppress_tokens = list(range(300))
     tokens = [ids[0] for ids in generator.complete([[2, 40]] * 30, [1] * 30)]
     assert len(set(tokens)) > 3 and min(tokens) >= 300
+
+
+@pytest.mark.parametrize("quantize", [False, True])
+@torch.no_grad()
+def test_a_few_tokens_read_only_their_own_experts(checkpoint, random_run, quantize, monkeypatch):
+    run, _ = random_run(checkpoint("26B-A4B"), experts=True, recipe={"precision": "fp32"})
+    module = load_tuned(open_model(run), quantize).model.model.language_model.layers[0].experts
+    hidden, chosen, shares = torch.randn(2, 64), torch.tensor([[4, 1], [0, 1]]), torch.rand(2, 2)
+    expected = experts.experts_forward(module, hidden, chosen, shares)[:1]
+    monkeypatch.setattr(experts, "dense", lambda weight: pytest.fail("every expert was unpacked"))
+    torch.testing.assert_close(experts.experts_forward(module, hidden[:1], chosen[:1], shares[:1]), expected)
+
+
+def test_decoding_uses_the_four_bit_kernel_and_never_cudnn(checkpoint, random_run):
+    seen = set()
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            if "scaled_dot_product" in str(operation):
+                seen.add(("cudnn", torch.backends.cuda.cudnn_sdp_enabled()))
+            return operation(*args, **kwargs or {})
+
+    model, library = load_tuned(open_model(random_run(checkpoint("tiny"))[0]), quantize=True), bitsandbytes()
+    with Watch(), patch.object(library, "matmul_4bit", wraps=library.matmul_4bit) as kernel:
+        Generator(model, Checkpoint("tiny").tokenizer).complete([[2]], [1])
+    assert seen == {("cudnn", False)}
+    assert kernel.call_count == sum(isinstance(module, library.nn.Linear4bit) for module in model.modules())

@@ -24,7 +24,7 @@ from gemma4_ft.model.placement import place
 from gemma4_ft.model.processor import Processor, batched
 from gemma4_ft.model.quantization import is_quantized
 from gemma4_ft.model.structure import MODULES, tower_modules
-from tests.support.engines import engine_step
+from tests.support.engines import FlexByItsBlockLists, engine_step
 from tests.support.media import (
     audio,
     chat,
@@ -185,6 +185,18 @@ def test_token_types_line_up_with_the_ids(case, size):
 )
 def test_any_other_attention_within_images_would_be_noticed(case, size, sights):
     assert relative_error(ours(case(size), image_attention=sights)[1], case(size).expected[1]) > 1e-2
+
+
+@pytest.mark.parametrize("size", ["12B", "31B"])
+def test_flex_attention_is_given_the_blocks_that_images_see(case, size):
+    check(case(size), budget=300, kernel=FlexByItsBlockLists())
+
+
+def test_dropout_in_a_tower_has_one_mask_whatever_the_cuts(case, checkpoint):
+    made, model = case("E2B"), load_model(Checkpoint(checkpoint("E2B")), torch.float32, frozenset(MODULES))
+    model = randomize_adapters(add_adapters(model, LoraConfig(r=4, lora_dropout=0.3), towers=MODULES)).train()
+    whole, cut = (engine_step(model, made.trees, budget, processor=made.processor)[1] for budget in (10_000, 50))
+    assert relative_error(cut, whole) < 1e-3
 
 
 def test_rows_that_differ_only_in_their_picture_share_nothing_after_it(case):
