@@ -104,8 +104,6 @@ def _step(turns: list[Turn], notes: Notes) -> tuple[Model, list[DraftCall]]:
         step.trained &= turn.trained
     step.thought = "\n\n".join(thoughts)
     step.text = texts[0] if len(texts) == 1 else "\n\n".join(map(str.strip, texts))
-    if calls and step.thought and step.thought == step.text.strip():  # Agent logs copy the text into `thought`.
-        step.thought = ""
     number = turns[-1].number
     if not step.trained and any(turn.trained for turn in turns):
         notes.add(MIXED_WEIGHTS, f"Messages {turns[0].number} to {number} are one step. Part is off, so all of it is.")

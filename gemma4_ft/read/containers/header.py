@@ -22,10 +22,11 @@ def likeness(rows: list[list[str]]) -> tuple[bool, ...]:
     if not names:
         return ()
     known = _KNOWN.intersection(names)
-    if len(known) > 1 or not known.isdisjoint(_SUFFICIENT):
-        return (True, len(names) > 1)
     widths = [len(row) for row in rows if any(row)]
     is_table = len(names) > 1 and len(names) * 2 > len(cells)
+    # One telling name is enough for a full row, or a row of data such as `a,user` would outrank it.
+    if len(known) > 1 or not known.isdisjoint(_SUFFICIENT) or (is_table and "role" in known):
+        return (True, len(names) > 1)
     return (False, is_table, is_table and widths.count(len(cells)) > 0.8 * len(widths))
 
 

@@ -236,6 +236,8 @@ def _model(message: Fields, following: Json, draft: Draft) -> None:
         calls = {"name": message.take("tool_name"), "arguments": message.take(*NAMES["arguments"])}
     results = embedded(message.take("tool_responses"))
     turn = draft.turn("model") if calls or not results else None
+    if calls:
+        _forget_copied_thought(message, draft)
     _thought(message, draft)
     if message.take("audio"):
         draft.fault(UNSUPPORTED_CONTENT, "is a spoken answer, and Gemma 4 writes only text")
@@ -260,6 +262,15 @@ def _model(message: Fields, following: Json, draft: Draft) -> None:
         read_content("model", content, draft)
     if "thought_summary" in message and draft.turns and draft.turns[-1].role == "model":
         draft.turns[-1].summary = as_text(message.take("thought_summary") or "")
+
+
+def _forget_copied_thought(message: Fields, draft: Draft) -> None:
+    """Agent logs copy the text beside a call into a key of their own. `reasoning_content` is always meant."""
+    text = first(message, _CONTENT_KEYS)
+    for key in _THOUGHT_KEYS[1:]:
+        if isinstance(text, str) and isinstance(message.get(key), str) and message[key].strip() == text.strip():
+            del message[key]
+            draft.notes.counts["thoughts that repeat the text beside a call removed"] += 1
 
 
 def _thought(message: Fields, draft: Draft) -> None:

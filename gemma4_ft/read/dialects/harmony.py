@@ -8,7 +8,7 @@ from gemma4_ft.format.gemma3 import UNBALANCED_TURN
 from gemma4_ft.read.draft import Draft
 from gemma4_ft.read.tools import BAD_DECLARATION
 
-OPENING = re.compile(r"\s*(<\|start\|>\w|(\s*to=[\w.]+\s*)?<\|channel\|>(analysis|commentary|final)\b)")
+OPENING = re.compile(r"\s*(<\|start\|>\w|(to=[\w.]+\s*)?<\|channel\|>(analysis|commentary|final)\b)")
 
 _MESSAGE = re.compile(r"\s*(.{0,200}?)<\|message\|>(.*?)(?:<\|(?:end|call|return)\|>\s*|\Z)", re.DOTALL)
 _ROLE, _CHANNEL = re.compile(r"<\|start\|>([\w.-]+)"), re.compile(r"<\|channel\|>(\w+)")

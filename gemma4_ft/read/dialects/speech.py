@@ -51,6 +51,7 @@ def as_chat(record: Columns, speech: Speech, draft: Draft) -> None:
     for name in [name for name in record if name not in NAMES["system"]]:
         record.use(name, "bookkeeping")  # Such tables describe the speaker, and spell the transcript in several ways.
     record.update(messages=messages, audios=recording)
+    record.mapped.clear()
     record.find_parts()
 
 

@@ -20,7 +20,7 @@ _LABEL = re.compile(
 )
 _INLINE_INPUT = re.compile(r"([\w.-]+)\[(.*)\]", re.DOTALL)
 _FENCED = re.compile(r"```\w*\s*(.*?)\s*```", re.DOTALL)
-_BARE_OPENING = re.compile(r"\A\s*[\w.]+\(|^\s*(```|[\[{])", re.MULTILINE)
+_BARE_OPENING = re.compile(r"\A\s*[\w.]+\(|^[ \t]*(```|[\[{])", re.MULTILINE)
 _BLOCK = re.compile(r"^(```\w*\n|[\[{<]|[\w ]{1,20}: ?[\[{])", re.MULTILINE)
 _WRAPPED = re.compile(r"<([\w-]+)>(?P<tagged>.+)</\1>|(?i:(tool|function|api)?[ _]?call):(?P<labelled>.+)", re.DOTALL)
 _CALLING_LINE = re.compile(
@@ -100,7 +100,8 @@ def _structured_calls(text: str, tools: Mapping[str, Tool]) -> list[Json]:
         text = fenced[1]
     value = python_calls(text, tools) or embedded(text)
     if isinstance(value, str):
-        value = [embedded(line) for line in text.splitlines() if line.strip()]  # one call a line
+        lines = [line.strip() for line in text.splitlines() if line.strip()]  # perhaps one call a line
+        value = list(map(embedded, lines)) if all(line.endswith("}") for line in lines) else []
     elif isinstance(value, dict) and len(value) == 1:
         ((key, inner),) = value.items()
         if key in tools and isinstance(inner, dict):

@@ -14,6 +14,7 @@ from gemma4_ft.read.markup import glaive, hermes, plain_calls, tagged_calls, tho
 from gemma4_ft.read.markup.mentions import FOREIGN_MARKUP, first_use, outside_code, runs_in
 from gemma4_ft.read.tools import read_tools
 
+_MOST_STOP_TOKENS = 100
 _THINK = "<|think|>"
 _TAG_SIGN = re.compile(
     r"<(?:[|\uff5c]|/s>|eos>|extra_id|channel\||/?(?:\w+:)?"
@@ -193,10 +194,12 @@ def _model(turn: Turn, opened: str, draft: Draft, tools: Mapping[str, Tool], lit
 
 
 def _without_stop_tokens(said: str, draft: Draft) -> str:
-    while (stop := _STOP.search(said.rstrip(), max(len(said.rstrip()) - 32, 0))) and not runs_in(stop):
-        if stop[0] == "</s>" and "<s>" in said:  # struck-out text in HTML
+    for _ in range(_MOST_STOP_TOKENS):
+        ending = said.rstrip()
+        stop = _STOP.search(ending, max(len(ending) - 32, 0))
+        if stop is None or runs_in(stop) or (stop[0] == "</s>" and "<s>" in said):  # The last is struck-out HTML.
             break
-        said = said[: stop.start()].rstrip()
+        said = ending[: stop.start()].rstrip()
         draft.notes.counts["stop tokens of other models removed"] += 1
     return said
 
