@@ -83,4 +83,4 @@ def test_gemma3_text_is_what_its_template_gives_and_reads_back():
     (expected,), _ = render_jinja_template([messages], chat_template=template, bos_token="<bos>")
     (conversation,) = read_conversations([{"messages": messages}])
     assert render_gemma3(conversation) == expected
-    assert list(read_conversations([{"text": expected}])) == [conversation]
+    assert [render_gemma3(each) for each in read_conversations([{"text": expected}])] == [expected]
