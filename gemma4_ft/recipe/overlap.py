@@ -1,7 +1,7 @@
 """Steps that stand in the data more than once: in the requests of a log, and on both sides of a split."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -9,7 +9,6 @@ import numpy as np
 
 from gemma4_ft.encode.requests import Request, repeated_steps
 from gemma4_ft.encode.store import token_keys
-from gemma4_ft.encode.tree import Tree
 from gemma4_ft.recipe.run import TrainedSteps
 from gemma4_ft.recipe.trees import Trees
 
@@ -55,9 +54,9 @@ def _token_keys(part: Trees) -> np.ndarray:
 
 
 class _Row(NamedTuple):
-    """`weights` is a view of the weights of all steps of `part`."""
+    """`weights` is a view of the weights of all steps of its source, and `columns` give the cells of its tree."""
 
-    part: Trees
+    columns: list[Callable[[int], np.ndarray]]
     number: int
     request: Request
     weights: np.ndarray
@@ -93,11 +92,12 @@ def _rows_with(wanted: np.ndarray, part: Trees, weights: np.ndarray) -> list[_Ro
     keys, thoughts, last_steps = pairs[::2], pairs[1::2], part.column("tree_last_step")
     bounds = np.concatenate([[0], np.cumsum(sizes // 2)])
     holds = np.logical_or.reduceat(np.isin(keys, wanted), bounds[:-1]) | np.isin(last_steps, wanted)
+    columns = [part.cells(name) for name in ("tree_steps", "tree_trained", "tree_ids")]
     rows = []
     for number, (start, stop) in enumerate(pairwise(bounds.tolist())):
         if holds[number]:
             steps = list(zip(keys[start:stop].tolist(), thoughts[start:stop].tolist(), strict=True))
-            rows.append(_Row(part, number, Request(steps, int(last_steps[number])), weights[start:stop]))
+            rows.append(_Row(columns, number, Request(steps, int(last_steps[number])), weights[start:stop]))
     return rows
 
 
@@ -110,17 +110,16 @@ def _fold(rows: list[_Row]) -> None:
     for row in sorted(rows, key=lambda row: len(row.weights)):
         earlier = (key for key, _ in reversed(row.request.steps) if key != row.request.last_step)
         shorter = next(filter(None, map(waiting.get, earlier)), None)
-        if shorter and _starts_with(row.part.tree(row.number), shorter[-1].part.tree(shorter[-1].number)):
+        if shorter and _starts_with(row, shorter[-1]):
             weights = shorter.pop().weights
             row.weights[: len(weights)] += weights
             weights[:] = 0
         waiting.setdefault(row.request.last_step, []).append(row)
 
 
-def _starts_with(longer: Tree, shorter: Tree) -> bool:
-    length = len(shorter.ids)
-    return (
-        longer.steps[: len(shorter.steps)] == shorter.steps
-        and np.array_equal(longer.ids[:length], shorter.ids)
-        and np.array_equal(longer.trained[:length], shorter.trained)
-    )
+def _starts_with(longer: _Row, shorter: _Row) -> bool:
+    for long, short in zip(longer.columns, shorter.columns, strict=True):
+        start = short(shorter.number)
+        if long(longer.number)[: len(start)].tobytes() != start.tobytes():
+            return False
+    return True

@@ -1,7 +1,7 @@
 """A source's conversations as a table of trees, which is mapped from its file and never copied."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from uuid import uuid4
 
@@ -45,6 +45,22 @@ class Trees:
     def step_keys(self) -> np.ndarray:
         """The key of each step of each row in turn."""
         return self.lists("tree_keys")[0][::2]
+
+    def cells(self, name: str) -> Callable[[int], np.ndarray]:
+        """Gives a row's cell in a column of lists, as a view of the file. It is many times as fast as `tree`."""
+        chunks = self.table.data.column(name).chunks
+        values = [chunk.values.to_numpy() for chunk in chunks]
+        offsets = [chunk.offsets.to_numpy() for chunk in chunks]
+        firsts = np.cumsum([0, *map(len, chunks)])
+        rows = rows_of(self.table)
+        chunk_of = firsts.searchsorted(rows, "right") - 1
+        places = rows - firsts[chunk_of]
+
+        def cell(row: int) -> np.ndarray:
+            chunk, place = chunk_of[row], places[row]
+            return values[chunk][offsets[chunk][place] : offsets[chunk][place + 1]]
+
+        return cell
 
     def tree(self, row: int) -> Tree:
         indices = self.table._indices

@@ -227,3 +227,15 @@ def test_the_reported_loss_is_that_of_the_best_adapter_when_that_is_kept(cli, tm
     loss = sum(kind["loss"] * kind["tokens"] for kind in kinds) / sum(kind["tokens"] for kind in kinds)
     assert float(re.search(r"(\S+) after", said)[1]) == pytest.approx(loss, abs=1e-3)
     assert abs(Run(tmp_path / "run").history()[-1]["eval_loss"] - loss) > 0.01
+
+
+def test_the_trainer_shows_each_epoch_in_another_order(tmp_path, monkeypatch):
+    lengths, step = [], Gemma4Trainer.training_step
+
+    def noting(self, model, inputs, *others):
+        lengths.extend(len(tree.ids) for tree in inputs["batch"].trees)
+        return step(self, model, inputs, *others)
+
+    monkeypatch.setattr(Gemma4Trainer, "training_step", noting)
+    train_recipe(write_recipe(tmp_path, 8, {"num_train_epochs": 2}))
+    assert lengths[:8] != lengths[8:] and sorted(lengths[:8]) == sorted(lengths[8:])
