@@ -93,11 +93,12 @@ def classes(record: Columns, options: ReadOptions) -> tuple[tuple[str, str], ...
 
 def _telling(record: Columns, options: ReadOptions) -> Iterator[tuple[str, Json]]:
     """The paths and values of the columns that may judge the record, also inside objects such as `metadata`."""
+    has_options = bool(options.where or options.ignore)
     for name in telling_names(tuple(record)):
         inner: Mapping[str, Json] = folded(record[name]) if name in _HOLDERS else {}
         nested = [(f"{name}.{key}", inner[key]) for key in telling_names(tuple(inner)) if key != "weight"]
         for path, value in [(name, record[name]), *nested]:
-            if _is_named(fold(record.mapped.get(path, path)), options):
+            if has_options and _is_named(fold(record.mapped.get(path, path)), options):
                 continue
             if (value := scalar(value)) is not None:
                 yield path, value

@@ -162,8 +162,10 @@ def test_the_short_cut_gives_what_the_dialects_give(outcome):
         json.dumps(ANSWER),
         "<think>Hm.</think>So.",
     ]
+    names += ["label", "reward", "split", "metadata", "finish_reason", "tags", "result"]
+    values += [0, 1, False, "train", "length", [], {}, {"reward": 0}, {"finish_reason": "length"}, {"note": A}]
     seeds = [ROW, {"Instruction": Q, "input": "1 2", "output": A}, {"messages": [ASK, ANSWER]}]
-    for _ in range(2000):
+    for _ in range(4000):
         record = rng.choice(seeds) | {rng.choice(names): rng.choice(values) for _ in range(rng.randint(0, 2))}
         assert outcome(record) == outcome(record, ignore=("any option turns the short cut off",)), record
 
