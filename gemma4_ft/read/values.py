@@ -62,7 +62,7 @@ def refuse_repeats(raw: bytes, written_again: bytes) -> None:
     The decoder keeps one of the two, and the other's colon goes with it. Counting colons is far cheaper than Python's
     parser, which alone can name the key. A colon that `raw` escapes could make up for a lost one.
     """
-    if written_again.count(b":") != raw.count(b":") or _ESCAPED_COLON.search(raw):
+    if written_again.count(b":") != raw.count(b":") or (b"\\" in raw and _ESCAPED_COLON.search(raw)):
         json.loads(raw, object_pairs_hook=without_repeats, parse_int=str)
 
 

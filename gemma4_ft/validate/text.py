@@ -46,8 +46,11 @@ def _has_angle_bracket(messages: list[Message]) -> bool:
         if isinstance(message, Model):
             if "<" in message.text or "<" in message.thought or "<" in message.summary:
                 return True
-            if message.calls and b"<" in encode((message.calls, message.results)):
+            if message.calls and b"<" in encode(message.calls):
                 return True
+            for result in message.results:
+                if "<" in result.name or not isinstance(result.value, str) or "<" in result.value:
+                    return True
         elif (
             not isinstance(text := message.text if isinstance(message, System) else message.content, str) or "<" in text
         ):

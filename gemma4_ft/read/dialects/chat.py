@@ -97,7 +97,7 @@ def _read_usual(message: dict[str, Json], draft: Draft) -> bool:
         draft.turns.append(Turn(role, draft.number, [text] if text else []))
         if thought := message.get("reasoning_content"):
             draft.think(thought)
-        if calls := embedded(message.get("tool_calls")):
+        if (calls := message.get("tool_calls")) and (calls := embedded(calls)):
             draft.calls(calls)
         return True
     else:

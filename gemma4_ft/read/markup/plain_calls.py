@@ -33,7 +33,9 @@ _MOST_BLOCKS = 20
 
 def may_call(text: str) -> bool:
     """A quick test that spares nearly all answers the rest."""
-    if "{" in text or "</" in text or "Action" in text or "ACTION" in text or "action:" in text or "Tool:" in text:
+    if "{" in text or ("<" in text and (text.lstrip().startswith("<") or "\n<" in text)):
+        return True
+    if ":" in text and any(word in text for word in ("Action", "Tool:", "action:", "ACTION")) and _LABEL.search(text):
         return True
     return text.rstrip()[-1:] in "])`" and _BARE_OPENING.search(text) is not None
 
