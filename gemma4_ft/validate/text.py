@@ -23,12 +23,13 @@ _THINK_TAG = re.compile("</?think(?:ing)?>")
 _FOREIGN = re.compile(
     rf"{GEMMA3_TOKEN.pattern}|<\|(?:im_start|im_end|endoftext|eot_id|start_header_id|end_header_id|begin_of_text)\|>"
 )
-# One search of a record's JSON spares nearly all records the walk. JSON writes the quote token with a backslash.
-_SUSPECT = re.compile("|".join([SPELLED.pattern, r'<\|\\"\|>', _THINK_TAG.pattern, _FOREIGN.pattern]).encode())
+_SUSPECT_TEXT = re.compile("|".join([SPELLED.pattern, _THINK_TAG.pattern, _FOREIGN.pattern]))
+# JSON writes the quote token with a backslash.
+_SUSPECT = re.compile(rf'{_SUSPECT_TEXT.pattern}|<\|\\"\|>'.encode())
 
 
 def check_text(messages: list[Message], options: FormatOptions, notes: Notes) -> None:
-    if not _has_angle_bracket(messages) or not is_suspect(encode(messages)):
+    if not any(map(_may_have_fault, messages)):
         return
     for place, value, by_model in _places(messages):
         text = "\n".join(strings(value))
@@ -40,22 +41,15 @@ def check_text(messages: list[Message], options: FormatOptions, notes: Notes) ->
             notes.add(code, message)
 
 
-def _has_angle_bracket(messages: list[Message]) -> bool:
-    """Every token and tag has one. Looking for it in place costs far less than encoding the text."""
-    for message in messages:
-        if isinstance(message, Model):
-            if "<" in message.text or "<" in message.thought or "<" in message.summary:
-                return True
-            if message.calls and b"<" in encode(message.calls):
-                return True
-            for result in message.results:
-                if "<" in result.name or not isinstance(result.value, str) or "<" in result.value:
-                    return True
-        elif (
-            not isinstance(text := message.text if isinstance(message, System) else message.content, str) or "<" in text
-        ):
+def _may_have_fault(message: Message) -> bool:
+    """A quick test that spares nearly all records the walk. Text is searched in place, as encoding it costs more."""
+    if not isinstance(message, Model):
+        content = message.text if isinstance(message, System) else message.content
+        return not isinstance(content, str) or ("<" in content and _SUSPECT_TEXT.search(content) is not None)
+    for text in (message.text, message.thought, message.summary):
+        if "<" in text and _SUSPECT_TEXT.search(text):
             return True
-    return False
+    return bool(message.calls) and is_suspect(encode((message.calls, message.results)))
 
 
 def is_suspect(json: bytes) -> bool:
