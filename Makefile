@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install demo test lint format test-oldest test-servers bench gpu-check
+.PHONY: install demo test lint format test-kernels test-oldest test-servers bench gpu-check
 
 install: $(READY)
 
@@ -28,12 +28,24 @@ format: $(READY)
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix
 
-# What leans on transformers and datasets, on their oldest supported releases. They are laid over .venv, not into it.
-test-oldest: $(READY)
-	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target build/oldest \
-		transformers==5.17.0 datasets==4.7.0 huggingface-hub==1.33.0 httpx httpcore certifi requests urllib3 charset-normalizer
-	PYTHONPATH=$(CURDIR)/build/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest --quiet -p xdist.plugin \
-		--numprocesses 2 --dist loadfile -k 'not compiled' tests/test_benchmarks.py tests/engine/test_gradients.py tests/model/test_model.py tests/train/test_trainer.py
+# What needs a compiler: the layers on this CPU, and the GPU kernels, built ahead of time and interpreted.
+test-kernels: $(READY)
+	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 tests/kernels/test_compiled.py tests/kernels/test_builds.py
+	TRITON_INTERPRET=1 $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 tests/kernels/test_interpreted.py
+
+# GPU images lag behind, so a checkout must run from source on Python 3.12 with these releases and without extras.
+OLD_PYTHON ?= python3.12
+OLDEST := build/oldest
+$(OLDEST)/.installed: pyproject.toml
+	$(OLD_PYTHON) -m venv $(OLDEST)
+	$(OLD_PYTHON) -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')" > $(OLDEST)/requirements.txt
+	$(OLDEST)/bin/python -m pip install --quiet --requirement $(OLDEST)/requirements.txt pytest pytest-xdist \
+		torch==2.11.0 transformers==5.17.0 datasets==4.7.0
+	touch $@
+
+test-oldest: $(OLDEST)/.installed
+	$(OLDEST)/bin/python -m pytest --quiet --numprocesses 2 --dist loadfile -k 'not real_tokenizer and (not test_compiled or 26B)' \
+		tests/kernels/test_compiled.py tests/check tests/engine/test_gradients.py tests/train/test_trainer.py tests/generate/test_generate.py
 
 test-servers: $(READY)
 	scripts/check-servers --quiet
@@ -42,10 +54,10 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.planning
 	$(BIN)/python -m benchmarks.convert
 	$(BIN)/python -m benchmarks.memory
-	$(BIN)/python -m benchmarks.ablation
+	$(BIN)/python -m benchmarks.host
 	$(BIN)/python -m benchmarks.train
 
 # `make gpu-check RUN_WITH=python` uses an environment that is there already, and so needs no network.
 RUN_WITH ?= $(BIN)/python
 gpu-check: $(if $(filter $(BIN)/python,$(RUN_WITH)),$(READY))
-	$(RUN_WITH) -m benchmarks.gpu_check
+	$(RUN_WITH) -m gemma4_ft check $(SIZES)

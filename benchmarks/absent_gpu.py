@@ -95,6 +95,8 @@ def _lower(card: Card, graph: torch.fx.GraphModule, inputs: list[Any], **setting
         for module in graph.modules():
             for node in module.graph.nodes:
                 node.args, node.kwargs = tree_map_only(torch.device, lambda _: CUDA, (node.args, node.kwargs))
+                if node.target is torch.ops.higher_order.flex_attention:  # traced on a CPU, it would skip this output
+                    node.update_arg(6, {**node.args[6], "OUTPUT_LOGSUMEXP": True})
                 if "val" in node.meta:
                     node.meta["val"] = tree_map_only(torch.Tensor, on_card, node.meta["val"])
             module.recompile()

@@ -17,17 +17,21 @@ from typing import Any
 import torch
 from peft import LoraConfig
 
-from benchmarks.common import WORKLOADS, clock, device, machine, published, scratch, table, workload
-from benchmarks.shapes import Shape
+from benchmarks.common import WORKLOADS, published, scratch, table, workload
 from gemma4_ft import evaluate_run, train_recipe
+from gemma4_ft.check.checks import machine
+from gemma4_ft.check.meters import clock
+from gemma4_ft.check.shapes import Shape
 from gemma4_ft.encode.tree import build_tree
 from gemma4_ft.findings import Notes
 from gemma4_ft.format.control import spell
 from gemma4_ft.generate.decoding import Generator
 from gemma4_ft.model.adapters import add_adapters
+from gemma4_ft.model.device import Device
 from gemma4_ft.model.tuned import load_tuned
 from gemma4_ft.pipeline.job import Job
 
+DEVICE = Device.best()
 HEADER = ("Data", "Steps", "Prompt tokens", "New tokens", "Loop", "Ours", "Speed-up", "Same replies")
 
 
@@ -41,7 +45,7 @@ def timed(work: Callable[[], Any]) -> tuple[float, Any]:
 def loop(model: Any, prompts: Sequence[list[int]], limits: Sequence[int], stops: set[int]) -> list[list[int]]:
     completions = []
     for prompt, limit in zip(prompts, limits, strict=True):
-        ids = torch.tensor([prompt], device=device())
+        ids = torch.tensor([prompt], device=DEVICE.where)
         settings = {"max_new_tokens": limit, "eos_token_id": list(stops) or None, "do_sample": False, "pad_token_id": 0}
         output = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **settings)
         completions.append(output[0, len(prompt) :].tolist())
@@ -80,7 +84,7 @@ def generation(name: str, shape: Shape, steps: int, cap: int) -> list:
         if len(prompts) >= steps:
             break
     dtype = torch.bfloat16 if torch.cuda.is_available() else torch.float32
-    model = add_adapters(shape.model(dtype, device()), LoraConfig(r=16)).eval()
+    model = add_adapters(shape.model(dtype, DEVICE.where), LoraConfig(r=16)).eval()
     model.generation_config.eos_token_id = None
     generator = Generator(model, job.tokenizer)
     generator.stops = set()
@@ -103,7 +107,7 @@ def main() -> None:
     scratch()
     shape = Shape("E2B", args.layers, args.narrow)
     rows = (demo(args.cap) if name == "demo" else generation(name, shape, args.steps, args.cap) for name in args.data)
-    table(f"Evaluation; workloads on {shape}; {machine()}", HEADER, rows)
+    table(f"Evaluation; workloads on {shape}; {machine(DEVICE)}", HEADER, rows)
 
 
 if __name__ == "__main__":

@@ -54,8 +54,6 @@ def launches() -> Iterator[Sequence[str]]:
         # AdamW's fused kernel needs a real card. It walks four lists: weights, gradients and two moments.
         total = trace.launches.total() + programs.launches + launches_of("_fused_adamw_", [weights] * 4)
         passes = f"{len(plan.passes)} of up to {memory.budget:,} tokens, {memory.recomputed} layers recomputed"
-        if os.environ.get("V"):
-            print(programs.launches, trace.launches, [len(p.ids) for p in plan.passes], memory)
         yield f"{size}, {'4 bits' if quantize else 'bf16'}", name, f"{total:,}", passes
 
 

@@ -22,15 +22,19 @@ import torch
 from PIL import Image
 from transformers import AutoConfig, AutoProcessor
 
-from benchmarks.common import clock, device, machine, published, quiet, scratch, table, test_data, workload
-from benchmarks.shapes import Shape, random_model
-from benchmarks.sides import Timing, restored, time_ours, time_trl, with_adapters
+from benchmarks.common import published, scratch, table, test_data, workload
 from gemma4_ft import FormatOptions, ReadOptions, read_conversations
+from gemma4_ft.check.checks import machine
+from gemma4_ft.check.meters import clock, quiet
+from gemma4_ft.check.shapes import Shape, random_model
+from gemma4_ft.check.timing import Timing, restored, time_ours, time_trl, with_adapters
 from gemma4_ft.encode.tree import MASKED, Tree, build_tree
 from gemma4_ft.findings import Notes
 from gemma4_ft.format.clean import clean_record
+from gemma4_ft.model.device import Device
 from gemma4_ft.pipeline.job import Job
 
+DEVICE = Device.best()
 Batch = dict[str, torch.Tensor]
 
 
@@ -67,7 +71,7 @@ def cut_model(shape: Shape) -> Any:
         tower.num_hidden_layers = math.ceil(tower.num_hidden_layers * share)
     for name in ("image_token_id", "audio_token_id", "video_token_id"):
         setattr(config, name, getattr(whole, name) % shape.vocabulary)
-    return random_model(config, torch.bfloat16, device())
+    return random_model(config, torch.bfloat16, DEVICE.where)
 
 
 def collate(processor: Any, pairs: Sequence[tuple[Any, Tree]], vocabulary: int) -> Batch:
@@ -85,7 +89,7 @@ def collate(processor: Any, pairs: Sequence[tuple[Any, Tree]], vocabulary: int) 
         ((ids, labels, _),) = tree.rows()
         assert batch["input_ids"][row, : len(ids)].tolist() == ids.tolist()
         batch["labels"][row, : len(ids)] = torch.tensor(labels)
-    return {name: tensor.to(device()) for name, tensor in batch.items()}
+    return {name: tensor.to(DEVICE.where) for name, tensor in batch.items()}
 
 
 def time_plain(model: Any, steps: Sequence[list[Batch]]) -> Timing:
@@ -99,7 +103,7 @@ def time_plain(model: Any, steps: Sequence[list[Batch]]) -> Timing:
             for batch in map(dict, batches):
                 labels = batch.pop("labels")[:, 1:]
                 scored = (labels != MASKED).any(0).nonzero()[:, 0]
-                with torch.autocast(device().type, torch.bfloat16):
+                with torch.autocast(DEVICE.where.type, torch.bfloat16):
                     logits = model(**batch, logits_to_keep=scored, use_cache=False).logits.float()
                 loss = torch.nn.functional.cross_entropy(
                     logits.flatten(0, 1), labels[:, scored].flatten(), reduction="sum"
@@ -108,7 +112,7 @@ def time_plain(model: Any, steps: Sequence[list[Batch]]) -> Timing:
                 losses[-1] += loss.item() / total
             optimizer.step()
             optimizer.zero_grad()
-            marks.append(clock())
+            marks.append(clock(DEVICE))
     return Timing(fmean(np.diff(marks)), 0, 0, losses)
 
 
@@ -146,7 +150,9 @@ def main() -> None:
     quiet()
     model = with_adapters(cut_model(shape := Shape("E2B", options.layers)))
     vision, audio = model.config.vision_config.num_hidden_layers, model.config.audio_config.num_hidden_layers
-    print(f"{machine()}\n{shape}; {vision} of 16 vision layers, {audio} of 12 audio layers; bf16, LoRA of rank 16")
+    print(
+        f"{machine(DEVICE)}\n{shape}; {vision} of 16 vision layers, {audio} of 12 audio layers; bf16, LoRA of rank 16"
+    )
     table(
         f"{options.conversations} conversations in an optimizer step",
         ["Workload", "Trainer", "Seconds a step", "Our speed-up", "First loss"],

@@ -12,15 +12,19 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer
 
-from benchmarks.baseline import Baseline, tokens
 from benchmarks.chart import write_chart
-from benchmarks.common import GIB, WORKLOADS, device, machine, matrix_rate, published, quiet, table, workload
-from benchmarks.shapes import Shape
-from benchmarks.sides import Row, rows_per_conversation, rows_per_step, time_ours, trees_of, with_adapters
+from benchmarks.common import GIB, WORKLOADS, published, table, workload
 from gemma4_ft import MemoryOptions
+from gemma4_ft.check.baseline import Baseline, tokens
+from gemma4_ft.check.checks import machine
+from gemma4_ft.check.meters import clock, quiet
+from gemma4_ft.check.shapes import Shape
+from gemma4_ft.check.timing import Row, rows_per_conversation, rows_per_step, time_ours, trees_of, with_adapters
 from gemma4_ft.engine.plan.forest import merge
+from gemma4_ft.model.device import Device
 from gemma4_ft.model.structure import first_shared_layer
 
+DEVICE = Device.best()
 ON_CPU = {"E2B": Shape("E2B"), "31B": Shape("31B", 2), "26B-A4B": Shape("26B-A4B", 3)}
 ON_GPU = {"E2B": Shape("E2B"), "31B": Shape("31B", 12), "26B-A4B": Shape("26B-A4B", 12)}
 HEADER = (
@@ -53,7 +57,7 @@ class Arithmetic:
         self.head = 4 * decoder.embed_tokens.weight.numel()
 
     def of_trees(self, trees: Sequence[Any]) -> float:
-        forest = merge(trees)
+        forest, _ = merge(trees)
         return (
             self.early * len(forest) + self.late * len(set(forest.targets.node)) + self.head * len(forest.targets.node)
         )
@@ -64,12 +68,24 @@ class Arithmetic:
         return (self.early + self.late) * tokens(rows) + self.head * (labelled if on_gpu else tokens(rows))
 
 
+def matrix_rate() -> float:
+    """Floating-point operations a second in a large bf16 product: the best of several."""
+    size = 2048 if DEVICE.is_cpu else 8192
+    a, b = torch.randn(2, size, size, device=DEVICE.where, dtype=torch.bfloat16)
+    times = []
+    for _ in range(20):
+        start = clock(DEVICE)
+        a @ b.T
+        times.append(clock(DEVICE) - start)
+    return 2 * size**3 / min(times)
+
+
 def compare(
     shape: Shape, jobs: dict[str, list[Any]], checkpoint: Path, checkpointing: bool = False, patience: float = 0
 ) -> dict[str, float]:
     """Print the table and return the ratios. Sizes with the empty channel give TRL one row per step."""
     on_gpu, rate, ratios = torch.cuda.is_available(), matrix_rate(), {}
-    model, tokenizer = with_adapters(shape.model(device=device())), AutoTokenizer.from_pretrained(checkpoint)
+    model, tokenizer = with_adapters(shape.model(device=DEVICE.where)), AutoTokenizer.from_pretrained(checkpoint)
     arithmetic, per_step = Arithmetic(model), not shape.size.startswith("E")
     warm_up = trees_of(
         [{"prompt": "Count to sixty.", "completion": " ".join(map(str, range(60)))}], checkpoint, shape.vocabulary
@@ -83,7 +99,7 @@ def compare(
             trees = trees_of(records, checkpoint, shape.vocabulary)
             plain = rows_per_conversation(records, tokenizer, shape.vocabulary)
             theirs = rows_per_step(trees) if per_step else plain
-            ours, _ = time_ours(model, tokenizer, [trees if on_gpu else warm_up, trees], memory)
+            ours, _ = time_ours(model, tokenizer, [trees] * 4 if on_gpu else [warm_up, trees], memory)
             best = baseline.best(theirs, 1 if checkpointing else None)
             trl, work, timed[name] = best.timing, arithmetic.of_trees(trees), (theirs, ours)
             ratios[name] = trl.seconds / ours.seconds
@@ -119,7 +135,7 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, help="write the ratios as an SVG")
     args, on_gpu = parser.parse_args(), torch.cuda.is_available()
     quiet()
-    print(machine())
+    print(machine(DEVICE))
     jobs = {name: workload(name)[: 16 if on_gpu else 8] for name in args.workloads.split(",")}
     shapes = [(ON_GPU if on_gpu else ON_CPU)[size] for size in args.sizes]
     ratios = {

@@ -85,8 +85,8 @@ class Layer:
         if self._experts is None:
             return call(halves.after_attention, (hidden, attended), per_layer_input, keys, weights), keys_and_values
 
-        hidden, dense, *routing = call(halves.before_experts, (hidden, attended), keys, weights)
-        sparse = experts_forward(self._experts, *routing, triton=self._triton_experts)
+        hidden, dense, routed, chosen, shares = call(halves.before_experts, (hidden, attended), keys, weights)
+        sparse = experts_forward(self._experts, routed, chosen, shares, self._triton_experts)
         return call(halves.after_experts, (hidden, dense, sparse), per_layer_input, keys, weights), keys_and_values
 
     def _weights(self, adapters: Adapters, dropout: bool) -> halves.Weights:

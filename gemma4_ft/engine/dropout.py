@@ -8,7 +8,7 @@ features. So a feature is dropped when `(a * c + b * d + e) mod PRIME < p * PRIM
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from zlib import crc32
 
 import numpy as np
@@ -47,7 +47,7 @@ def drops(module: nn.Module) -> bool:
 def keyed_dropout(module: nn.Module, site: str, keys: Tensor | None) -> Iterator[None]:
     """For a module that runs its own forward, such as DoRA's."""
 
-    def forward(dropout: nn.Dropout, x: Tensor) -> Tensor:
+    def forward(dropout: Any, x: Tensor) -> Tensor:
         assert keys is not None
         return Dropout.of(dropout.p, site, x.shape[-1], x.device)(x, keys)
 

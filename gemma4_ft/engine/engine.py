@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from gemma4_ft.engine.attention import Kernel
+from gemma4_ft.engine.attention.sdpa import without_cudnn
 from gemma4_ft.engine.carried import CarriedKV
 from gemma4_ft.engine.decoder import Decoder, Layer
 from gemma4_ft.engine.dropout import drops, token_keys
@@ -88,7 +89,7 @@ class Engine:
         log_probs = torch.zeros(plan.targets, device=self.device.where)
         dropout = any(map(drops, self._dropouts))
         towers = Towers(self.model, self.device, plan, self._tower_adapters, dropout)
-        with ExitStack() as undo:
+        with ExitStack() as undo, without_cudnn():
             swap_forwards(tower_forwards(self.model, plan, undo), undo)
             for current, staged in zip(plan.passes, plan.staged or self._staged(plan), strict=True):
                 inputs = staged.send()

@@ -211,16 +211,14 @@ class Footprint:
             normed, saved = normed + hidden, saved + per_layer
         if has_experts(config):
             top, narrow = config.top_k_experts, config.moe_intermediate_size
-            normed += 2 * hidden
+            normed += 4 * hidden
             saved += top * (3 * narrow + hidden + (hidden + narrow) * self._adapted_experts)
             working = max(working, top * 3 * hidden)
         if self._lora.lora_dropout:  # each adapter's own dropped input, and the mask
             saved += 4 * hidden + 2 * queries + 2 * wide
         norm_bytes = size
-        if not self.paths.compile:
-            saved, working = saved + wide, working + 2 * wide  # nothing recomputes the activation function
-            if self.device.is_cpu:  # where RMSNorm is no single kernel, and keeps its input in fp32
-                norm_bytes = 4
+        if not self.paths.compile:  # a norm may keep its input in fp32, and nothing recomputes the activation function
+            norm_bytes, saved, working = 4, saved + wide, working + 2 * wide
         return _Layer(normed * norm_bytes + saved * size, working * size, 2 * keys * size, shares_kv)
 
 

@@ -67,7 +67,7 @@ def probe(model: nn.Module, device: Device, paths: FastPaths, text: np.ndarray) 
     started, size = time.perf_counter(), _BLOCKS if paths.flex_attention else _FEW_TOKENS
     with _prepared(model, size.window):
         trial = _Trial(model, device, _two_steps(text, size), size.budget)
-        refused = {}
+        refused: dict[str, str] = {}
         if trial.fault(paths):
             paths, refused = _one_by_one(trial, paths)
         trial.build_other_graphs(paths)

@@ -103,7 +103,7 @@ class _Lora(NamedTuple):
     lora_a: Tensor
     lora_b: Tensor
     scaling: float
-    dropout: nn.Module
+    dropout: Any
 
 
 class Group:
@@ -159,7 +159,7 @@ class AdapterJoiner:
                 self._stacks[group.shape].append(group)
 
     def __call__(self, dtype: torch.dtype) -> dict[Group, Adapter]:
-        adapters = {}
+        adapters: dict[Group, Adapter] = {}
         for groups in self._stacks.values():
             lora_a, lora_b = _stacked(groups, dtype)
             adapters.update(zip(groups, map(Adapter, lora_a.unbind(), lora_b.unbind()), strict=True))

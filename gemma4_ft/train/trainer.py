@@ -124,8 +124,8 @@ class Gemma4Trainer(AdapterUploads):
         with ExitStack() as undo:
             swap_attribute(self, "_training", True, undo)
             # `Trainer` calls it after each optimizer step, and the model's own would walk through every module.
-            vars(self.model)["zero_grad"] = self._zero_grad
-            undo.callback(vars(self.model).pop, "zero_grad")
+            self.model.zero_grad = self._zero_grad
+            undo.callback(delattr, self.model, "zero_grad")
             return super().train(*arguments, **settings)
 
     def get_train_dataloader(self) -> Any:

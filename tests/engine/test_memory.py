@@ -46,7 +46,7 @@ def test_less_room_gives_a_plan_that_fits_it_until_none_is_smaller():
     footprint = Footprint(shapes(Shape("E2B")), CARD)
     plans = [footprint.plan(gib * GIB, 8192, MemoryOptions()) for gib in (80, 20, 8, 6)]
     assert all(plan.total <= gib * GIB for plan, gib in zip(plans, (80, 20, 8, 6), strict=True))
-    assert plans[0].recomputed == 0 and plans[-1].recomputed > 30
+    assert plans[0].recomputed < 5 and plans[-1].recomputed > 30
 
     plan, tries = plans[0], 0
     while smaller := footprint.smaller_than(plan, 8192):

@@ -48,15 +48,13 @@ class Gpu(TorchDispatchMode):
         self.memory, self.waits = memory, []
 
     def place_of(self, tensor):
-        while is_batchedtensor(tensor):  # transformers builds some masks under vmap
-            tensor = get_unwrapped(tensor)
-        return PLACES.get(tensor.untyped_storage(), "host")
+        return PLACES.get(_storage(tensor), "host")
 
     def holds(self, tensor):
         return self.place_of(tensor) == "gpu"
 
     def mark(self, tensor, place):
-        PLACES[tensor.untyped_storage()] = place
+        PLACES[_storage(tensor)] = place
         return tensor
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
@@ -83,6 +81,12 @@ class Gpu(TorchDispatchMode):
             ):
                 self.mark(each, "gpu" if on_gpu else "any")
         return result
+
+
+def _storage(tensor):
+    while is_batchedtensor(tensor):  # transformers builds some masks under vmap
+        tensor = get_unwrapped(tensor)
+    return tensor.untyped_storage()
 
 
 def _is_cuda(device):
@@ -185,7 +189,8 @@ def simulated_gpu(capability=(9, 0), gib=24):
                 stack.enter_context(
                     patch.object(owner, name, _factory(gpu, getattr(owner, name), follows_input), create=True)
                 )
-        stack.enter_context(patch.object(torch.accelerator, "current_accelerator", lambda *_, **__: None))
+        stream = SimpleNamespace(is_capturing=bool)
+        stack.enter_context(patch.object(torch.accelerator, "current_stream", lambda *_: stream))
         stack.enter_context(gpu)
         _forget_devices()
         stack.callback(_forget_devices)

@@ -91,7 +91,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, plan: Plan, forward: Tiles
         "bwd_num_stages": backward.stages,
         "bwd_num_warps": backward.warps,
     }
-    mask = BlockMask((query.shape[0], key.shape[0]), *plan.block_lists, (BLOCK, BLOCK), mask_mod)  # type: ignore[call-arg]
+    parts: Any = (query.shape[0], key.shape[0]), *plan.block_lists, (BLOCK, BLOCK), mask_mod
+    mask = BlockMask(*parts)
     heads_first = [states.transpose(0, 1).unsqueeze(0) for states in (query, key, value)]
     output: Any = flex_attention(*heads_first, block_mask=mask, scale=1.0, enable_gqa=True, kernel_options=options)  # type: ignore[call-overload]
     return output.squeeze(0).transpose(0, 1).flatten(1)

@@ -96,8 +96,7 @@ def masked_attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor)
         output = (scores + bias).softmax(-1).flatten(2, 3) @ value
     else:
         visible = visible.expand(-1, -1, -1, folded.shape[3], -1).flatten(2, 3)
-        with without_cudnn():
-            output = scaled_dot_product_attention(folded.flatten(2, 3), key, value, visible, scale=1.0)
+        output = scaled_dot_product_attention(folded.flatten(2, 3), key, value, visible, scale=1.0)
     return output.unflatten(2, (queries, -1)).transpose(1, 2).flatten(2, 3)
 
 
@@ -120,7 +119,9 @@ class _GatheredAttention(torch.autograd.Function):
         grad_key_and_value = key.new_zeros(2, *key.shape, dtype=torch.float32)  # many blocks add to one key
         for batch, states, visible in _gathered(_in_blocks(query), key, value, ctx.batches):
             with torch.enable_grad():
-                output = masked_attention(*(each.requires_grad_() for each in states), visible)
+                for each in states:
+                    each.requires_grad_()
+                output = masked_attention(*states, visible)
             grad_query[batch.blocks], *grads = torch.autograd.grad(output, states, grad_blocks[batch.blocks])
             for total, part in zip(grad_key_and_value, grads, strict=True):
                 total.index_add_(0, batch.rows.flatten().long(), part.flatten(0, 1).float())
