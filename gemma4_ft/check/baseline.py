@@ -24,7 +24,7 @@ class Best:
     """Scaled by tokens to the whole optimizer step."""
     settings: str
     sampled: float
-    """The share of the step's tokens that was timed."""
+    """The share of the optimizer step's tokens that was timed."""
 
 
 def tokens(rows: Sequence[Row]) -> int:
@@ -59,12 +59,12 @@ class Baseline:
         fixed: dict[str, Any],
     ) -> tuple[Batching, Best]:
         longest, share = max(len(row["input_ids"]) for row in rows), tokens(sample) / tokens(rows)
-        steps, results = [sample if self.on_gpu else self.warm_up, sample], {}
+        batches, results = [sample if self.on_gpu else self.warm_up, sample], {}
         for batch, packed in batchings:
             at_once = max(longest, min(batch, len(sample)) * max(len(row["input_ids"]) for row in sample))
             for every in [checkpointing] if checkpointing is not None else self._recomputation(at_once):
                 try:
-                    timing = time_trl(self.model, self.tokenizer, steps, batch, every, padding_free=packed, **fixed)
+                    timing = time_trl(self.model, self.tokenizer, batches, batch, every, padding_free=packed, **fixed)
                 except torch.OutOfMemoryError:
                     continue
                 recomputed = {0: "no checkpointing", 1: "checkpointing", 2: "checkpointing every 2nd layer"}[every]

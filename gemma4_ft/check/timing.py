@@ -129,25 +129,25 @@ def restored(model: Any) -> Iterator[None]:
 
 
 def time_ours(
-    model: Any, tokenizer: Any, steps: Sequence[Sequence[Tree]], memory: MemoryOptions | None = None, **settings: Any
+    model: Any, tokenizer: Any, batches: Sequence[Sequence[Tree]], memory: MemoryOptions | None = None, **settings: Any
 ) -> tuple[Timing, Gemma4Trainer]:
-    """`steps` holds the conversations of each optimizer step."""
+    """`batches` holds the conversations of each optimizer step."""
 
     class InOrder(Gemma4Trainer):
         def get_train_dataloader(self) -> Any:
-            ends = np.cumsum([len(step) for step in steps]).tolist()
-            batches = [list(range(end - len(step), end)) for end, step in zip(ends, steps, strict=True)]
-            return tree_loader(self.train_dataset, batches)
+            ends = np.cumsum([len(each) for each in batches]).tolist()
+            rows = [list(range(end - len(each), end)) for end, each in zip(ends, batches, strict=True)]
+            return tree_loader(self.train_dataset, rows)
 
         def _say(self, text: str) -> None:
             pass
 
-    data = _as_data([tree for step in steps for tree in step])
+    data = _as_data([tree for each in batches for tree in each])
     with restored(model):
         stopwatch = _Stopwatch(device_of(model))
         trainer = InOrder(
             model,
-            arguments(device_of(model), len(steps), bf16=False),
+            arguments(device_of(model), len(batches), bf16=False),
             train_dataset=data,
             processing_class=tokenizer,
             memory=memory,
@@ -159,7 +159,7 @@ def time_ours(
 def time_trl(
     model: Any,
     tokenizer: Any,
-    steps: Sequence[Sequence[Any]],
+    batches: Sequence[Sequence[Any]],
     batch: int,
     checkpointing: int,
     collate: Callable[[list[Any]], Any] | None = None,
@@ -169,21 +169,21 @@ def time_trl(
 
     class InOrder(SFTTrainer):
         def get_batch_samples(self, _: Any, __: int, device: Any) -> Any:
-            rows = sorted(steps[self.state.global_step], key=lambda row: len(row["input_ids"]))
-            batches = [
+            rows = sorted(batches[self.state.global_step], key=lambda row: len(row["input_ids"]))
+            micro_batches = [
                 (collate or self.data_collator)(rows[start : start + batch]) for start in range(0, len(rows), batch)
             ]
-            self.args.gradient_accumulation_steps = len(batches)  # or transformers 5.17 would wait for more
-            return batches, self._get_num_items_in_batch(batches, device)
+            self.args.gradient_accumulation_steps = len(micro_batches)  # or transformers 5.17 would wait for more
+            return micro_batches, self._get_num_items_in_batch(micro_batches, device)
 
         def _send_telemetry(self) -> None:
             pass
 
     # An epoch is one optimizer step, with room for more batches than any real one has.
-    most = max(len(step) for step in steps) + 1
+    most = max(len(each) for each in batches) + 1
     args = arguments(
         device_of(model),
-        len(steps),
+        len(batches),
         bf16=device_of(model).has_bf16,
         max_length=None,
         per_device_train_batch_size=batch,

@@ -38,7 +38,7 @@ class _Train(click.Command):
 @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
 @click.option("--dry-run", is_flag=True, help="Show the data, length and memory of the job. Needs no weights.")
 @click.option("--memory", metavar="SIZE", help="Plan for a card of this size, such as 24GB.")
-@click.option("--overwrite", is_flag=True, help="Delete the run in the output folder and start again.")
+@click.option("--overwrite", is_flag=True, help="Replace the run in the output folder, once the new one is finished.")
 @click.option(
     "--schema",
     is_flag=True,

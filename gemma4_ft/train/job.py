@@ -100,7 +100,7 @@ def _arguments(recipe: Recipe) -> SFTConfig:
     defaults: dict[str, Any] = {
         **RECIPE_DEFAULTS,
         "eval_strategy": "no" if recipe.eval_data is None else "steps",
-        "use_cpu": recipe.device == "cpu" or not torch.cuda.is_available(),
+        "use_cpu": recipe.device == "cpu" or Device.best().is_cpu,
     }
     if recipe.trainer.get("load_best_model_at_end"):  # only an adapter that was saved can be kept
         defaults["save_steps"] = recipe.trainer.get("eval_steps", defaults["eval_steps"])

@@ -149,11 +149,11 @@ class Gemma4Trainer(AdapterUploads):
         """Hand over this optimizer step's plan, and have the next one made while it runs."""
         if self.state.global_step >= self.state.max_steps:
             return [], None  # `Trainer` would run one more optimizer step when it resumes from the last
-        step = self.state.global_step
+        optimizer_step = self.state.global_step
         if self._ahead is None or self._ahead[0] is not epoch_iterator:
-            self._ahead = epoch_iterator, self._planner.submit(self._next_batch, epoch_iterator, step)
+            self._ahead = epoch_iterator, self._planner.submit(self._next_batch, epoch_iterator, optimizer_step)
         batch = self._ahead[1].result()
-        self._ahead = epoch_iterator, self._planner.submit(self._next_batch, epoch_iterator, step + 1)
+        self._ahead = epoch_iterator, self._planner.submit(self._next_batch, epoch_iterator, optimizer_step + 1)
         return [] if batch is None else [{"batch": batch}], None
 
     def training_step(self, model: nn.Module, inputs: dict[str, Batch], num_items_in_batch: Any = None) -> Tensor:
