@@ -44,7 +44,7 @@ $(OLDEST)/.installed: pyproject.toml
 	touch $@
 
 test-oldest: $(OLDEST)/.installed
-	$(OLDEST)/bin/python -m pytest --quiet --numprocesses 2 --dist loadfile -k 'not real_tokenizer and (not test_compiled or 26B)' \
+	$(OLDEST)/bin/python -m pytest --quiet --numprocesses 2 --dist loadfile -k 'not (E4B or 12B or test_compiled and E2B)' \
 		tests/kernels/test_compiled.py tests/check tests/engine/test_gradients.py tests/train/test_trainer.py tests/generate/test_generate.py
 
 test-servers: $(READY)
