@@ -8,7 +8,8 @@ from gemma4_ft.read.records import Record
 from gemma4_ft.read.selection import unused_scores
 from gemma4_ft.read.sources import read_records, source_files, source_size
 from gemma4_ft.read.splits import check_sources
-from gemma4_ft.read.tools import load_tools, read_tools
+from gemma4_ft.read.tool_files import load_tools
+from gemma4_ft.read.tools import read_tools
 
 __all__ = [
     "FILTERED",

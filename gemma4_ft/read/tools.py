@@ -2,17 +2,12 @@
 
 from collections.abc import Iterator
 from functools import lru_cache
-from os import PathLike
-from pathlib import Path
 
 import msgspec
 
 from gemma4_ft.conversation import Json, Tool
-from gemma4_ft.errors import Gemma4Error, UsageError
 from gemma4_ft.findings import Code, Notes, RecordStopped
 from gemma4_ft.read.columns import first
-from gemma4_ft.read.containers.json_text import json_records
-from gemma4_ft.read.decode import decode_record
 from gemma4_ft.read.schema import Repair
 from gemma4_ft.read.values import (
     NOT_JSON_VALUE,
@@ -60,25 +55,6 @@ def read_padded_tools(value: Json, notes: Notes) -> tuple[list[Tool], bool]:
     for code, message in faults:
         notes.add(code, message)
     return list(tools), padded
-
-
-def load_tools(path: str | PathLike[str]) -> list[Tool]:
-    """The declarations in a JSON or JSONL file: an OpenAI list, or what an MCP server answers to `tools/list`."""
-    notes, tools = Notes(), []
-    try:
-        with Path(path).expanduser().open("rb") as stream:
-            for record in json_records(stream, str(path)):
-                tools += read_tools(decode_record(record), notes)
-    except OSError as error:
-        raise UsageError(f"Cannot read the tools in {path}: {error.strerror}.") from None
-    except RecordStopped as error:
-        raise Gemma4Error(f"{path}:{record.line}: {error}") from None
-    for finding in notes.findings:
-        if finding.severity == "error":
-            raise Gemma4Error(f"{path}: {finding.message} {finding.remedy}")
-    if not tools:
-        raise Gemma4Error(f"{path} declares no tools. Give a list of OpenAI functions or of MCP tools.")
-    return tools
 
 
 @lru_cache(maxsize=256)
