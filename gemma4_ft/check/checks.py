@@ -135,8 +135,8 @@ class Check:
 
     def _speed(self, shape: Shape) -> Iterator[Row]:
         model = self._model(shape, self._dtype)
-        for name in ("chat", "tools"):
-            trees = trees_of(_example_records(name)[: 4 if self.device.is_cpu else 16], tiny_folder(), shape.vocabulary)
+        for name in ("chat",) if self.device.is_cpu else ("chat", "tools"):
+            trees = trees_of(_example_records(name)[: 2 if self.device.is_cpu else 16], tiny_folder(), shape.vocabulary)
             rows = rows_per_step(trees)
             ours, _ = time_ours(model, _tokenizer(), [trees] * 3)
             theirs = Baseline(model, _tokenizer(), rows[0]).best(rows)

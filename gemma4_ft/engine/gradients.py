@@ -31,7 +31,8 @@ class FlatGradients:
     def collect(self) -> None:
         """Move the gradients of a backward pass into the buffer. Autograd would add each with a kernel of its own."""
         found = [(view, weight.grad) for weight, view in self._views if weight.grad is not None]
-        torch._foreach_add_([view for view, _ in found], [grad for _, grad in found])
+        if found:  # a pass without media gives none to the adapters of a tower
+            torch._foreach_add_([view for view, _ in found], [grad for _, grad in found])
         self.detach()
 
     def attach(self) -> None:

@@ -39,7 +39,8 @@ def plain_result(model: nn.Module, trees: Sequence[Tree], device: Device) -> Res
             with torch.enable_grad():
                 logits = model(input_ids=sequence[None], logits_to_keep=predicting, use_cache=False).logits[0]
                 log_probs = logits.float().log_softmax(1).gather(1, tokens[:, None])[:, 0]
-                log_probs.sum().backward()
+                if log_probs.requires_grad:  # not if only the towers have adapters
+                    log_probs.sum().backward()
             found.append(log_probs.detach())
     return Result.of(model, torch.cat(found))
 
@@ -49,9 +50,11 @@ def result_error(found: Result, expected: Result) -> float:
 
     That of the gradients is a root mean square over the tensors, so that a layer with small gradients counts too.
     """
+    of_log_probs = ((found.log_probs - expected.log_probs).norm() / expected.log_probs.norm()).cpu()
     pairs = [(found.gradients[name].float(), gradient.float()) for name, gradient in expected.gradients.items()]
+    if not pairs:
+        return float(of_log_probs)
     norms = torch.stack([torch.stack([(ours - theirs).norm(), theirs.norm()]) for ours, theirs in pairs]).cpu()
     differences, sizes = norms[norms[:, 1] != 0].T
     of_gradients = (differences / sizes).square().mean().sqrt()
-    of_log_probs = (found.log_probs - expected.log_probs).norm() / expected.log_probs.norm()
-    return float(torch.maximum(of_gradients, of_log_probs.cpu()))
+    return float(torch.maximum(of_gradients, of_log_probs))  # unlike `max`, it keeps a NaN

@@ -112,7 +112,7 @@ class Overview:
     def lines(self) -> Iterator[str]:
         footprint, plan = self.footprint, self.plan
         stored = f", {footprint.quantized_share:.0%} of the weights in 4 bits" if footprint.quantized else ""
-        yield f"Model     {self.recipe.model}{stored}"
+        yield f"Model     {self.recipe.model}, {str(self.dtype).removeprefix('torch.')}{stored}"
         yield footprint.paths.describe(footprint.device, self.dtype)
         experts = ""
         if has_experts(footprint.config):

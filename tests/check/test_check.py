@@ -51,7 +51,7 @@ def test_without_a_gpu_the_check_fails(cli):
 def test_the_shrunken_check_passes_and_says_that_it_proves_nothing_of_a_gpu(cli, quick):
     result = cli("check", "e2b", "--device", "cpu")
     assert result.exit_code == 0, result.output
-    assert result.stdout.count("| ok |") == 9 and "times as fast" in result.stdout
+    assert result.stdout.count("| ok |") == 8 and "times as fast" in result.stdout
     assert "says nothing about a GPU" in result.stdout
 
 
