@@ -4,6 +4,8 @@ Loading all of Gemma 4's vocabulary there takes two seconds. But BPE can only ap
 text, so a tokenizer with just those merges gives the same ids, and is built in a fraction of that time.
 """
 
+from collections.abc import Iterator
+
 import msgspec
 import numpy as np
 import tokenizers
@@ -21,45 +23,59 @@ class _Merge(msgspec.Struct, array_like=True, frozen=True, gc=False):
 
 
 class Reference:
-    def __init__(self, parts: dict[str, msgspec.Raw], vocabulary: dict[str, int]) -> None:
+    def __init__(self, parts: dict[str, Json], model: dict[str, msgspec.Raw], vocabulary: dict[str, int]) -> None:
         """`parts` are the top-level entries of a tokenizer.json without special tokens, padding or truncation."""
-        self._parts, self._vocabulary = parts, vocabulary
-        self._model = msgspec.json.decode(parts["model"], type=dict[str, msgspec.Raw])
-        self._added = msgspec.json.decode(parts["added_tokens"])
-        self._longest = max(map(len, vocabulary))
+        self._parts, self._model, self._vocabulary = parts, model, vocabulary
         self._splitter = self._build({}, [], [])
         merges: list[Json] = msgspec.json.decode(self._model["merges"], type=list[_Merge | str])
         if merges and isinstance(merges[0], str):  # older files join each pair with a space
             merges = [_Merge(*merge.split(" ")) for merge in merges]
-        self._merge_hashes = np.fromiter(map(hash, merges), np.int64, len(merges))  # in the order of their rank
+        hashes = np.fromiter(map(hash, merges), np.int64, len(merges))
+        self._ranks = hashes.argsort()
+        self._sorted_hashes = hashes[self._ranks]
 
     def ids(self, texts: list[str]) -> list[list[int]]:
         whole = "\0".join(texts)
-        added = [token for token in self._added if token["content"] in whole]
-        entries = {*_BYTES, "<unk>"}
-        for text in texts:
-            entries |= self._substrings(text)
+        added = [token for token in self._parts["added_tokens"] if token["content"] in whole]
+        words = [self._as_bpe_sees(text) for text in texts]
+        merges = self._by_rank(list({pair for text in words for pair in self._possible_merges(text)}))
+        entries = {*_BYTES, "<unk>", *"".join(words)}
+        for left, right in merges:
+            entries.update((left, right, left + right))
         vocabulary = {entry: self._vocabulary[entry] for entry in entries if entry in self._vocabulary}
-        merges = self._merges_within(vocabulary)
         vocabulary |= {token["content"]: token["id"] for token in added}
         tokenizer = self._build(vocabulary, merges, added)
         return [tokenizer.encode(text, add_special_tokens=False).ids for text in texts]
 
-    def _merges_within(self, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
-        """Those whose parts and result are all in this vocabulary, by rank."""
-        pairs = [(entry[:cut], entry[cut:]) for entry in vocabulary for cut in range(1, len(entry))]
-        by_hash = {hash(_Merge(*pair)): pair for pair in pairs if pair[0] in vocabulary and pair[1] in vocabulary}
-        known = self._merge_hashes[np.isin(self._merge_hashes, list(by_hash))]
-        return [by_hash[each] for each in known.tolist()]
-
-    def _substrings(self, text: str) -> set[str]:
-        """Of the text as BPE sees it, after normalising and splitting."""
+    def _as_bpe_sees(self, text: str) -> str:
         normalizer, splitter = self._splitter.normalizer, self._splitter.pre_tokenizer
         if normalizer:
             text = normalizer.normalize_str(text)
         if splitter:
             text = "".join(word for word, _ in splitter.pre_tokenize_str(text))
-        return {text[start : start + size] for start in range(len(text)) for size in range(1, self._longest + 1)}
+        return text
+
+    def _possible_merges(self, text: str) -> Iterator[tuple[str, str]]:
+        """The neighbours that together spell an entry. Each is a character, or itself made of two such neighbours."""
+        ends: dict[int, list[int]] = {len(text): []}  # of the pieces that start at each place
+        for start in reversed(range(len(text))):
+            ends[start] = found = [start + 1]
+            for middle in found:  # which grows as it is read
+                for end in ends[middle]:
+                    if text[start:end] in self._vocabulary:
+                        yield text[start:middle], text[middle:end]
+                        if end not in found:
+                            found.append(end)
+
+    def _by_rank(self, pairs: list[tuple[str, str]]) -> list[tuple[str, str]]:
+        """Those of the pairs that are merges, in the tokenizer's order."""
+        hashes = np.array([hash(_Merge(*pair)) for pair in pairs], np.int64)
+        starts, ends = self._sorted_hashes.searchsorted(hashes), self._sorted_hashes.searchsorted(hashes, "right")
+        ranked = {}
+        for pair, start, end in zip(pairs, starts.tolist(), ends.tolist(), strict=True):
+            for place in range(start, end):  # none if the pair is no merge
+                ranked[self._ranks.item(place)] = pair
+        return [ranked[rank] for rank in sorted(ranked)]
 
     def _build(self, vocabulary: dict[str, int], merges: list[tuple[str, str]], added: list[Json]) -> Json:
         model = {**self._model, "vocab": vocabulary, "merges": merges}

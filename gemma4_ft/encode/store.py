@@ -205,12 +205,19 @@ class TableWriter:
 
 
 def _column(cells: tuple[Json, ...], kind: pa.DataType) -> pa.Array:
+    """`pa.array` imports pandas, which takes half a second, so columns of numbers are made from their bytes."""
+    if pa.types.is_integer(kind):
+        return _integers(cells, kind)
     if not pa.types.is_list(kind) or kind == RUNS:
         return pa.array(cells, kind)
     data, width = pa.py_buffer(b"".join(cells)), kind.value_type.byte_width
     offsets = np.cumsum([0, *map(len, cells)]) // width
     values = pa.Array.from_buffers(kind.value_type, data.size // width, [None, data])
-    return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), values)
+    return pa.ListArray.from_arrays(_integers(offsets, pa.int32()), values)
+
+
+def _integers(numbers: Json, kind: pa.DataType) -> pa.Array:
+    return pa.Array.from_buffers(kind, len(numbers), [None, pa.py_buffer(np.asarray(numbers, str(kind)))])
 
 
 def write_manifest(folder: Path, content: dict[str, Json]) -> None:

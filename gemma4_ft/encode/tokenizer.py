@@ -18,6 +18,7 @@ import msgspec
 import tokenizers
 import xxhash
 
+from gemma4_ft.conversation import Json
 from gemma4_ft.encode.reference import Reference
 from gemma4_ft.errors import Gemma4Error
 from gemma4_ft.format.control import MARKS, SPELLINGS
@@ -27,10 +28,6 @@ _RENEWED_AFTER = 1 << 28
 """Characters. The encoder caches every word that it meets, so it is replaced before that grows large."""
 
 
-class _Bpe(msgspec.Struct):
-    vocab: dict[str, int]
-
-
 class Tokenizer:
     """`fingerprint` is equal for tokenizers that give equal ids, whatever their settings for BOS and padding."""
 
@@ -38,11 +35,12 @@ class Tokenizer:
         self.path = path
         try:
             parts = msgspec.json.decode(path.read_bytes(), type=dict[str, msgspec.Raw])
-            vocabulary = msgspec.json.decode(parts["model"], type=_Bpe).vocab
+            self._model = msgspec.json.decode(parts["model"], type=dict[str, msgspec.Raw])
+            self._vocabulary = msgspec.json.decode(self._model["vocab"], type=dict[str, int])
             added = msgspec.json.decode(parts["added_tokens"])
         except (msgspec.DecodeError, KeyError) as error:
             raise Gemma4Error(f"{path} is not a BPE tokenizer ({error}). Download it again.") from error
-        vocabulary |= {token["content"]: token["id"] for token in added}
+        vocabulary = self._vocabulary | {token["content"]: token["id"] for token in added}
         entries = "\0".join(sorted(vocabulary, key=vocabulary.__getitem__))
         self._check(vocabulary, entries)
         self.size = max(vocabulary.values()) + 1
@@ -54,7 +52,7 @@ class Tokenizer:
         # Without its special tokens, the tokenizer takes their spelling for ordinary characters.
         ordinary = [token for token in added if not token["special"] and token["content"] not in SPELLINGS.values()]
         unused = dict.fromkeys(("post_processor", "padding", "truncation"))
-        self._definition = msgspec.json.encode({**parts, **unused, "added_tokens": ordinary})
+        self._parts: dict[str, Json] = {**parts, **unused, "added_tokens": ordinary}
         self._renew()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -92,15 +90,14 @@ class Tokenizer:
 
     @cached_property
     def _reference(self) -> Reference:
-        parts = msgspec.json.decode(self._definition, type=dict[str, msgspec.Raw])
-        return Reference(parts, msgspec.json.decode(parts["model"], type=_Bpe).vocab)
+        return Reference(self._parts, self._model, self._vocabulary)
 
     @cached_property
     def _decoder(self) -> Any:
         return tokenizers.Tokenizer.from_file(str(self.path))
 
     def _renew(self) -> None:
-        self._encode: Callable[[str], Any] = gigatoken.Tokenizer.from_json(self._definition).encode
+        self._encode: Callable[[str], Any] = gigatoken.Tokenizer.from_json(msgspec.json.encode(self._parts)).encode
         self._encoded = 0
 
     def _check(self, vocabulary: dict[str, int], entries: str) -> None:
