@@ -18,6 +18,7 @@ class ReadOptions:
     `map` gives a column or a template for each part of a conversation, and other names for roles.
     `kept` are columns that `convert` copies to its output, which settles those that nothing reads.
     Media paths may lead into the folder of the data file and into `media_root`. URLs need `fetch_media`.
+    `first_format` trains failed episodes and the prompts of pairs, as a stored run of format 1 did.
     """
 
     where: tuple[str, ...] = ()
@@ -26,6 +27,7 @@ class ReadOptions:
     fetch_media: bool = False
     ignore: tuple[str, ...] = ()
     kept: tuple[str, ...] = ()
+    first_format: bool = False
 
     def __post_init__(self) -> None:
         for name in ("where", "ignore"):

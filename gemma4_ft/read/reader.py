@@ -67,7 +67,8 @@ def _draft(data: Json, draft: Draft, speech: Speech | None, literal: bool, tools
     if not isinstance(given, dict):
         raise unknown_record(data)
     options = draft.options
-    if not (options.map or options.ignore or speech) and (reading := read_plain_record(given, draft)):
+    is_usual = not (options.map or options.ignore or options.first_format or speech)
+    if is_usual and (reading := read_plain_record(given, draft)):
         if read_markup(draft, [], reading.dialect == "table", literal, tools):
             media.place_media(draft, [], markers_optional=False)
         draft.notes.reading = ledger.settle_messages(draft, reading)

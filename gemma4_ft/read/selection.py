@@ -41,6 +41,8 @@ def drop_if_failed(record: Columns, options: ReadOptions) -> None:
         name = path.rpartition(".")[2]
         if name in NAMES["label"] and value is False:
             raise RecordStopped(LABELLED_BAD, f"The record's {path} is false.")
+        if options.first_format:
+            continue
         if name == "weight" and isinstance(value, int | float) and value < 0:
             raise RecordStopped(NEGATIVE_WEIGHT, f"The record's {path} is {value}. Training cannot push it away.")
         if says_failed(name, value) or (path == "weight" and value == 0):

@@ -118,7 +118,7 @@ class Run:
         recipe = self.recipe
         root = recipe.media_root and self.locate(recipe.media_root)
         recipe.media_root = root if root and Path(root).is_dir() else None
-        return recipe.reading_of(source)
+        return replace(recipe.reading_of(source), first_format=self.record["format_version"] == 1)
 
     def locate(self, name: str) -> str:
         """A relative path of the recipe that leads nowhere from here starts from where the run was trained."""
@@ -155,10 +155,10 @@ class Run:
     def begin(self, recipe: Recipe, facts: dict[str, Json], trained: TrainedSteps | None = None) -> None:
         """Record a new run, or make sure that the one in the folder is the same job."""
         if self.has_work and (changes := self._changes(recipe, facts)):
-            raise Gemma4Error(
-                f"{self.folder} holds a run that differs in {', '.join(changes)}."
-                " Set another output, or pass --overwrite to replace that run."
-            )
+            remedy = "Set another output, or pass --overwrite to replace that run."
+            if self.record["format_version"] == 1 and "the training data" in changes:
+                remedy += " If the data is unchanged, this release reads it otherwise: finish with gemma4-ft 0.2.0."
+            raise Gemma4Error(f"{self.folder} holds a run that differs in {', '.join(changes)}. {remedy}")
         recipe = _without_secrets(recipe)
         record = (self.record if self.has_work else {}) | {"format_version": FORMAT_VERSION} | facts
         record |= {"recipe": recipe.model_dump(mode="json"), "working_folder": str(Path.cwd())}

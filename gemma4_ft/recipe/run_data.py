@@ -1,6 +1,7 @@
 """A run's data: what is trained, what is held out, and what the run records of both."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from gemma4_ft.conversation import Json
@@ -46,7 +47,8 @@ def load_data(
     """`first_format` is the record of a run of format 1 that is continued, and `start` what was trained before."""
 
     def load(source: DataSource, group_by: str | None = None) -> Trees:
-        described = Source(source.path, source.weight, recipe.options_of(source), recipe.reading_of(source))
+        reading = replace(recipe.reading_of(source), first_format=bool(first_format))
+        described = Source(source.path, source.weight, recipe.options_of(source), reading)
         return load_trees(described, checkpoint, recipe.skip_invalid, group_by, report, launch)
 
     if not isinstance(recipe.eval_data, float):

@@ -388,7 +388,7 @@ def _choose(pair: Pair, record: Columns, draft: Draft) -> None:
         if turns and isinstance(pair.rejected, str) and turns[-1].text.strip() == pair.rejected.strip():
             raise RecordStopped(EMPTY_ANSWER, "The record's only answer is its rejected one.")
     for turn in draft.turns[:prompt_end]:
-        if turn.role == "model":
+        if turn.role == "model" and not draft.options.first_format:
             turn.trained = False
             draft.notes.counts["model messages in the prompts of pairs not trained"] += 1
 
