@@ -24,6 +24,7 @@ _REPLACEMENT = "overwriting"
 _RECORD, _RECIPE, _TRAINED = "run.json", "recipe.yaml", "trained-steps.npz"
 _OUR_FILES = named(_RECORD, _RECIPE, _TRAINED, "metrics.jsonl", "report.html")
 _OUR_ADAPTER_FILES = named("adapter_config.json", "adapter_model.safetensors", "base_model.json", "README.md")
+_DATA = {"data": "the training data", "eval_data": "the held-out data"}
 # These change how a run is computed or shown, not its result, so a run continues across a change to them.
 _FREE = (
     "output",
@@ -156,7 +157,7 @@ class Run:
         """Record a new run, or make sure that the one in the folder is the same job."""
         if self.has_work and (changes := self._changes(recipe, facts)):
             remedy = "Set another output, or pass --overwrite to replace that run."
-            if self.record["format_version"] == 1 and "the training data" in changes:
+            if self.record["format_version"] == 1 and set(changes) <= set(_DATA.values()):
                 remedy += " If the data is unchanged, this release reads it otherwise: finish with gemma4-ft 0.2.0."
             raise Gemma4Error(f"{self.folder} holds a run that differs in {', '.join(changes)}. {remedy}")
         recipe = _without_secrets(recipe)
@@ -221,7 +222,7 @@ def _settings(recipe: Recipe, facts: dict[str, Json]) -> dict[str, Json]:
         else:
             settings[key] = value
     settings = {key: value for key, value in settings.items() if not key.startswith(_FREE)}
-    for key, name in (("data", "the training data"), ("eval_data", "the held-out data")):
+    for key, name in _DATA.items():
         settings[name] = [(source["fingerprint"], source["weight"], source["conversations"]) for source in facts[key]]
     return settings | {"the format version": facts["format_version"]}
 
