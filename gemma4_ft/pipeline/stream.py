@@ -115,7 +115,7 @@ def _with_workers[T](chunks: Iterator[_Chunk], work: Work[T], others: int) -> It
         pending: deque[Future[_Done[T]]] = deque()
         for chunk in chunks:
             unfinished = sum(not future.done() for future in pending)
-            if _is_ready(started) and unfinished <= 2 * others:
+            if started.done() and unfinished <= 2 * others:
                 pending.append(pool.submit(_run_in_worker, chunk))
             else:
                 pending.append(Future())
@@ -129,10 +129,6 @@ def _with_workers[T](chunks: Iterator[_Chunk], work: Work[T], others: int) -> It
     finally:
         sys.setswitchinterval(interval)
         pool.shutdown(kill_workers=True)
-
-
-def _is_ready(started: Future[int]) -> bool:
-    return started.done()
 
 
 def _run[T](chunk: _Chunk, work: Work[T]) -> _Done[T]:

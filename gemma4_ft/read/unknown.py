@@ -6,7 +6,7 @@ import shlex
 from gemma4_ft.conversation import Json
 from gemma4_ft.findings import Code, RecordStopped
 from gemma4_ft.read.columns import NAMES, WORSE_ANSWER, fold, is_filled
-from gemma4_ft.read.dialects.chat import is_exchange, is_message
+from gemma4_ft.read.dialects.roles import is_exchange, is_message
 from gemma4_ft.read.prose import is_prose, names_bookkeeping
 from gemma4_ft.read.values import describe, embedded
 

@@ -12,7 +12,7 @@ from gemma4_ft.findings import Code, RecordStopped
 from gemma4_ft.read.columns import CONTENT_KEYS, NAMES, ROLE_KEYS, first, fold, folded, is_filled
 from gemma4_ft.read.decode import SpelledRecord, decode_record
 from gemma4_ft.read.dialects import envelopes, responses
-from gemma4_ft.read.dialects.chat import role_of
+from gemma4_ft.read.dialects.roles import role_of
 from gemma4_ft.read.prose import could_be_content
 from gemma4_ft.read.records import Record
 from gemma4_ft.read.selection import judges_record

@@ -2,53 +2,29 @@
 
 from gemma4_ft.conversation import Json
 from gemma4_ft.findings import Code, RecordStopped
-from gemma4_ft.read.columns import CONTENT_KEYS, NAMES, ROLE_KEYS, first, fold, folded
+from gemma4_ft.read.columns import NAMES, ROLE_KEYS, fold
 from gemma4_ft.read.dialects import envelopes, responses, vercel
+from gemma4_ft.read.dialects.model_message import (
+    BODY_KEYS,
+    bare_tool_name,
+    read_call_message,
+    read_model_message,
+    read_tool_responses,
+)
 from gemma4_ft.read.dialects.parts import read_content, read_parts, read_result
-from gemma4_ft.read.draft import BAD_MESSAGE, HIDDEN_THOUGHT, UNSUPPORTED_CONTENT, Draft, Role, Turn
+from gemma4_ft.read.dialects.roles import ANSWER_KEYS, ROLES, is_exchange, is_message, role_name
+from gemma4_ft.read.dialects.weights import is_trained
+from gemma4_ft.read.draft import BAD_MESSAGE, Draft, Role, Turn
 from gemma4_ft.read.endings import CUT_ANSWER, check_ending
 from gemma4_ft.read.fields import Fields
 from gemma4_ft.read.media import media_from
-from gemma4_ft.read.selection import NEGATIVE_WEIGHT, says_failed
-from gemma4_ft.read.values import as_text, describe, embedded, scalar
+from gemma4_ft.read.values import as_text, describe, embedded
 
 UNKNOWN_ROLE = Code("unknown-role", "error", "Say who it is, as in --map user=customer or --map assistant=advisor.")
-WEIGHT_IGNORED = Code("weight-ignored", "warning", "A message is trained or not: use 1 or 0.")
 
-_SPELLINGS: dict[Role, str] = {
-    "system": "system developer",
-    "user": "user human prompter",
-    "model": "assistant model gpt chatgpt chat_gpt bot ai bard bing chatbot chat_bot gemini ai_message_chunk",
-    "tool": "tool function observation tool_response tool_result function_response function_result ipython",
-}
-ROLES = {spelling: role for role, spellings in _SPELLINGS.items() for spelling in spellings.split()}
 _CALLERS = ("function_call", "tool_call", "tool_calls")
-_THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking", "thought", "thoughts")
-_WEIGHT_KEYS = frozenset({"weight", "loss", "loss_weight", "loss_scale", "train", "training", "trainable"})
-_VERDICT_KEYS = frozenset({"feedback", "user_feedback", "rating", "vote", "thumbs", "thumbs_up", "thumbs_down"})
 _RESULT_KEYS = frozenset({"role", "content", "name", "tool_call_id"})
 _MODEL_KEYS = frozenset({"role", "content", "tool_calls", "reasoning_content"})
-_CONTENT_KEYS = (*CONTENT_KEYS, "body")
-_ANSWER_KEYS = (*NAMES["response"], "ai", "model", "agent")
-
-
-def is_message(value: Json) -> bool:
-    if not isinstance(value, dict):
-        return False
-    if "role" in value or "parts" in value or responses.is_item(value) or envelopes.is_envelope(value):
-        return True
-    return any(fold(key) in ("role", "from") for key in value) or role_of(value) is not None
-
-
-def role_of(message: Json) -> Role | None:
-    """The role that a message has under one of its usual names."""
-    return ROLES.get(_role_name(first(folded(message), (*ROLE_KEYS, "type"))) or "")
-
-
-def is_exchange(value: Json) -> bool:
-    """A question and its answer in one object, under the names of a table's columns."""
-    keys = {fold(key) for key in value} if isinstance(value, dict) else set()
-    return not keys.isdisjoint(NAMES["prompt"]) and not keys.isdisjoint(_ANSWER_KEYS)
 
 
 def read_messages(messages: Json, draft: Draft) -> None:
@@ -90,7 +66,7 @@ def _read_usual(message: dict[str, Json], draft: Draft) -> bool:
     if role and type(text) is str and len(message) == 2:
         draft.turns.append(Turn(role, draft.number + 1, [text]))
     elif role == "tool" and type(text) is str and _RESULT_KEYS.issuperset(message):
-        key, tool = message.get("tool_call_id"), _tool_name(message.get("name"))
+        key, tool = message.get("tool_call_id"), bare_tool_name(message.get("name"))
         draft.turns.append(Turn(role, draft.number + 1, [text], id=key, name=tool))
     elif role == "model" and _MODEL_KEYS.issuperset(message) and (text is None or type(text) is str):
         draft.next_message()
@@ -130,15 +106,6 @@ def _rows(columns: dict[str, Json]) -> list[Json]:
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
-def _role_name(name: Json) -> str | None:
-    return None if name is None else fold(str(name.get("role") if isinstance(name, dict) else name))
-
-
-def _tool_name(name: Json) -> Json:
-    """Harmony puts the name in a namespace."""
-    return name.removeprefix("functions.") if isinstance(name, str) else name
-
-
 def _message(given: dict[str, Json], following: Json, draft: Draft) -> None:
     draft.next_message()
     message = draft.open(given, "message")
@@ -160,29 +127,29 @@ def _message(given: dict[str, Json], following: Json, draft: Draft) -> None:
     if author is None and is_exchange(message):
         _exchange(message, draft)
         return
-    name = _role_name(author)
+    name = role_name(author)
     role = draft.options.names.roles.get(name or "") or ROLES.get(name or "")
     if isinstance(author, dict) and author.get("name"):
         message.setdefault("name", author["name"])
     elif isinstance(author, str) and author.startswith("functions."):
         role, message["name"] = "tool", author
     if len(message) > 1:
-        draft.trained = _is_trained(message, draft)
+        draft.trained = is_trained(message, draft)
     if role == "user" and message.get("tool_calls", ()) is None:
         draft.padded = True
     if role == "model":
-        _model(message, following, draft)
+        read_model_message(message, following, draft)
     elif role and message.get("tool_responses"):
-        _responses(message.pop("tool_responses"), draft)
-        read_content("user", message.take(*_CONTENT_KEYS), draft)
+        read_tool_responses(message.pop("tool_responses"), draft)
+        read_content("user", message.take(*BODY_KEYS), draft)
     elif role == "tool" and not message.get("parts"):
         key, tool = message.take("tool_call_id", "call_id", "tool_use_id"), message.take("name", "tool_name")
-        content = message.take(*_CONTENT_KEYS, "output", "result", "response", "error")
-        read_result(message.get("content") if content is None else content, key, _tool_name(tool), draft)
+        content = message.take(*BODY_KEYS, "output", "result", "response", "error")
+        read_result(message.get("content") if content is None else content, key, bare_tool_name(tool), draft)
     elif role or (name is None and message.get("parts")):
         _input("system" if role == "system" else "user", message, draft)
     elif name in _CALLERS:
-        _caller(message, draft)
+        read_call_message(message, draft)
     else:
         message.clear()
         if name is None:
@@ -199,8 +166,8 @@ def _exchange(pair: Fields, draft: Draft) -> None:
     if context := pair.take("input", "context"):
         draft.say("user", as_text(context))
     check_ending(pair, f"Message {draft.number + 1}", is_column=True)
-    read_plain("model", pair.take(*_ANSWER_KEYS), draft)
-    draft.turn("model").trained = _is_trained(pair, draft)
+    read_plain("model", pair.take(*ANSWER_KEYS), draft)
+    draft.turn("model").trained = is_trained(pair, draft)
     if thought := pair.take(*NAMES["thought"]):
         draft.think(thought)
 
@@ -214,10 +181,10 @@ def _input(role: Role, message: Fields, draft: Draft) -> None:
     for image in images if isinstance(images, list) else [images]:
         draft.say(role, media_from("image", image))
     vercel.read_attachments(role, message, draft)
-    has_content_key = not message.keys().isdisjoint(_CONTENT_KEYS)
+    has_content_key = not message.keys().isdisjoint(BODY_KEYS)
     if parts := message.take("parts"):
         read_parts(role, parts, draft)
-    elif (content := message.take(*_CONTENT_KEYS)) is not None:
+    elif (content := message.take(*BODY_KEYS)) is not None:
         read_content(role, content, draft)
     elif message.keys() - {"name", "parts"} and not (tools or images or has_content_key):
         keys = ", ".join(map(repr, message))
@@ -225,121 +192,3 @@ def _input(role: Role, message: Fields, draft: Draft) -> None:
         message.clear()
     elif not tools:
         draft.turn(role)
-
-
-def _model(message: Fields, following: Json, draft: Draft) -> None:
-    """In Google's shape, content beside calls and their results is the answer, unless a model message follows."""
-    if draft.trained:
-        check_ending(message, f"Message {draft.number}")
-    calls = embedded(message.take(*NAMES["calls"]))
-    if calls is None and message.get("tool_name") and not message.keys().isdisjoint(NAMES["arguments"]):
-        calls = {"name": message.take("tool_name"), "arguments": message.take(*NAMES["arguments"])}
-    results = embedded(message.take("tool_responses"))
-    turn = draft.turn("model") if calls or not results else None
-    if calls:
-        _forget_copied_thought(message, draft)
-    _thought(message, draft)
-    if message.take("audio"):
-        draft.fault(UNSUPPORTED_CONTENT, "is a spoken answer, and Gemma 4 writes only text")
-    if parts := message.take("parts"):
-        read_parts("model", parts, draft)
-        message.discard("tool_invocations")  # Vercel's older copy of the parts
-    content = None if parts else message.take(*_CONTENT_KEYS, "refusal", "tool_plan")
-    if ("channel" in message or "recipient" in message) and _read_channel(message, content, draft):
-        content = None
-    if invocations := message.take("tool_invocations"):
-        draft.calls(invocations)
-    beside = not results or (calls and role_of(embedded(following)) == "model")
-    if beside:
-        read_content("model", content, draft)
-    if calls and turn:
-        stated = len(turn.calls or ())
-        draft.calls(calls)
-        draft.forget_restated_calls(turn, stated)
-    if results:
-        _responses(results, draft)
-    if not beside and not (isinstance(content, str) and content.isspace()):
-        read_content("model", content, draft)
-    if "thought_summary" in message and draft.turns and draft.turns[-1].role == "model":
-        draft.turns[-1].summary = as_text(message.take("thought_summary") or "")
-
-
-def _forget_copied_thought(message: Fields, draft: Draft) -> None:
-    """Agent logs copy the text beside a call into a key of their own. `reasoning_content` is always meant."""
-    text = first(message, _CONTENT_KEYS)
-    for key in _THOUGHT_KEYS[1:]:
-        if isinstance(text, str) and isinstance(message.get(key), str) and message[key].strip() == text.strip():
-            del message[key]
-            draft.notes.counts["thoughts that repeat the text beside a call removed"] += 1
-
-
-def _thought(message: Fields, draft: Draft) -> None:
-    details = message.take("reasoning_details", "thinking_blocks")  # Where there is a plain thought, they repeat it.
-    if (thought := message.take(*_THOUGHT_KEYS)) is not None:
-        draft.think(thought)
-    elif details is not None:
-        read_content("model", details, draft)
-    elif message.take("reasoning_signature"):
-        draft.fault(HIDDEN_THOUGHT, "has a thought that its vendor encrypted")
-
-
-def _read_channel(message: Fields, content: Json, draft: Draft) -> bool:
-    """Harmony: a message with a recipient is a call, and one on the analysis channel a thought."""
-    channel, recipient = message.take("channel"), message.take("recipient")
-    is_call = recipient not in (None, "all", "user", "assistant")
-    if not is_call and channel not in ("analysis", "thought", "thinking", "reasoning"):
-        return False
-    draft.saw("Harmony")
-    turn = draft.turn("model")
-    read_content("model", content, draft)
-    text, turn.parts = turn.text, []
-    if is_call:
-        draft.call(_tool_name(recipient), text)
-    else:
-        draft.think(text)
-    return True
-
-
-def _responses(results: Json, draft: Draft) -> None:
-    for given in results if isinstance(results, list) else [results]:
-        if isinstance(given := embedded(given), dict) and "response" in given:
-            result = draft.open(given, "part")
-            draft.result(result.pop("response"), result.take("id", "tool_call_id"), result.take("name"))
-        else:
-            draft.fault(BAD_MESSAGE, f"has a tool response that is {describe(given)}, not a name and a response")
-
-
-def _caller(message: Fields, draft: Draft) -> None:
-    """A message whose whole content is calls. A thought or a remark may stand before them, if they are in markup."""
-    content = message.take(*_CONTENT_KEYS, "tool_calls")
-    if content is None and "name" in message:
-        content = dict(message)
-        message.clear()
-    if isinstance(content, str) and content.lstrip().startswith("<think>") and "</think>" in content:
-        thought, _, content = content.lstrip().removeprefix("<think>").partition("</think>")
-        draft.think(thought)
-    if isinstance(content, str) and isinstance(embedded(content), str):
-        draft.say("model", content)
-        draft.turn("model").must_call = True
-    else:
-        draft.calls(content)
-
-
-def _is_trained(message: Fields, draft: Draft) -> bool:
-    trained = scalar(message.take("masked")) is not True
-    for key in sorted(_WEIGHT_KEYS.intersection(message)):
-        weight = scalar(message.pop(key))
-        if weight == 0:
-            trained = False
-        elif isinstance(weight, int | float) and weight < 0:
-            draft.fault(NEGATIVE_WEIGHT, f"has {key} {weight}. Training would teach it, not push it away")
-        elif weight is not None and weight != 1:
-            draft.fault(WEIGHT_IGNORED, f"has {key} {describe(weight)}, which is read as 1")
-    if message.take("train_detail", "training_detail"):
-        draft.fault(WEIGHT_IGNORED, "has weights for parts of its text, which are not used")
-    for key in _VERDICT_KEYS.intersection(message):
-        if says_failed(key, scalar(message[key])):
-            del message[key]
-            draft.notes.counts["messages with a thumbs-down not trained"] += 1
-            trained = False
-    return trained

@@ -5,7 +5,7 @@ from gemma4_ft.findings import Code, RecordStopped
 from gemma4_ft.read import endings
 from gemma4_ft.read.columns import NAMES, first, folded, is_filled
 from gemma4_ft.read.dialects import streams
-from gemma4_ft.read.dialects.chat import is_message, role_of
+from gemma4_ft.read.dialects.roles import is_message, role_of
 from gemma4_ft.read.draft import Draft
 from gemma4_ft.read.fields import Columns
 from gemma4_ft.read.values import embedded

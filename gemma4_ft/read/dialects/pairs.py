@@ -8,7 +8,7 @@ from gemma4_ft.conversation import Json
 from gemma4_ft.findings import Code, RecordStopped
 from gemma4_ft.read.assemble import EMPTY_ANSWER
 from gemma4_ft.read.columns import NAMES, WORSE_ANSWER, first, fold, folded, is_filled
-from gemma4_ft.read.dialects.chat import is_message
+from gemma4_ft.read.dialects.roles import is_message
 from gemma4_ft.read.fields import Columns
 from gemma4_ft.read.prose import names_bookkeeping
 from gemma4_ft.read.values import embedded, scalar

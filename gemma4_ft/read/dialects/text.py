@@ -6,7 +6,8 @@ from gemma4_ft.conversation import Conversation, Json, Media, Model, System, Use
 from gemma4_ft.format.gemma3 import strip_bos
 from gemma4_ft.format.parse import parse_text
 from gemma4_ft.read.dialects import harmony
-from gemma4_ft.read.dialects.chat import ROLES, read_messages
+from gemma4_ft.read.dialects.chat import read_messages
+from gemma4_ft.read.dialects.roles import ROLES
 from gemma4_ft.read.dialects.templates import GEMMA3, HEADED, INST, Template, template_of, without_bos
 from gemma4_ft.read.draft import Draft
 from gemma4_ft.read.values import embedded
