@@ -32,7 +32,7 @@ def traced() -> Iterator[Sequence[str]]:
             plan = footprint.plan(target * GIB, longest, MemoryOptions())
             with Trace() as trace:
                 run_worst_batch(model, footprint, plan, longest)
-        peak = trace.peak + plan.parts["weights"] + 4 * footprint.trainable + footprint.unpacked_bytes
+        peak = trace.peak + plan.parts["weights"] + 4 * footprint.trainable
         how = f"{plan.budget:,} tokens, {plan.recomputed} layers recomputed"
         yield size, f"{longest:,}", str(target), f"{plan.total / GIB:.1f}", f"{peak / GIB:.1f}", how
 

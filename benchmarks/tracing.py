@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from math import prod
 from typing import Any
 
 import torch
@@ -55,10 +56,12 @@ class Trace(TorchDispatchMode):
         for key in new:
             self._alive[key] = outputs[key].untyped_storage().nbytes()
             self._at_most += self._alive[key]
-        if self._at_most > self.peak:
+        # A 4-bit product unpacks its weight where the trace cannot see it.
+        unpacked = prod(arguments[2]) * result.itemsize if "packed_product" in operation.__name__ else 0
+        if self._at_most + unpacked > self.peak:
             self._alive = {key: size for key, size in self._alive.items() if not key.expired()}
             self._at_most = sum(self._alive.values())
-            self.peak = max(self.peak, self._at_most)
+            self.peak = max(self.peak, self._at_most + unpacked)
         return result
 
 

@@ -63,8 +63,11 @@ class Verdict:
 
 
 def probe(model: nn.Module, device: Device, paths: FastPaths, text: np.ndarray) -> Verdict:
-    """`text` holds some ids of real text. All ranks must call this together, and they get the same paths."""
+    """`text` holds the ids of some real data. All ranks must call this together, and they get the same paths."""
     started, size = time.perf_counter(), _BLOCKS if paths.flex_attention else _FEW_TOKENS
+    # transformers would look for the media that these stand for.
+    placeholders = [getattr(base_model(model).config, f"{kind}_token_id", None) for kind in ("image", "audio", "video")]
+    text = text[np.isin(text, [each for each in placeholders if each is not None], invert=True)]
     with _prepared(model, size.window):
         trial = _Trial(model, device, _two_steps(text, size), size.budget)
         refused: dict[str, str] = {}

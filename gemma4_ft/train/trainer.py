@@ -9,7 +9,6 @@ from itertools import batched
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import numpy as np
 import torch
 from peft import LoraConfig
 from torch import Tensor, nn
@@ -205,10 +204,7 @@ class Gemma4Trainer(AdapterUploads):
 
     def _start(self) -> None:
         first = next(tree for part in self._data.train for tree in part.trees())
-        is_text = np.ones(len(first.ids), bool)
-        for start, item in first.media:
-            is_text[start : start + item.length] = False
-        self.runner.start(first.ids[is_text])
+        self.runner.start(first.ids)
 
     def _next_batch(self, batches: Iterator[list[Tree]], optimizer_step: int = 0) -> Batch | None:
         trees = next(batches, None)
