@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -16,6 +17,17 @@ pytest_plugins = ["tests.support.finished_runs"]
 def private_cache(tmp_path_factory):
     os.environ["GEMMA4_FT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["HF_DATASETS_CACHE"] = str(tmp_path_factory.mktemp("datasets"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_garbage_collection():
+    """accelerate collects garbage for each trainer. Without this, it would walk all that torch imports every time."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings report leaks at exit
 
 
 @pytest.fixture(scope="session")
