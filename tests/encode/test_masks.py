@@ -8,7 +8,7 @@ import pytest
 
 from gemma4_ft import FormatOptions, InvalidData, convert_data, render
 from gemma4_ft.encode.checkpoint import Checkpoint
-from gemma4_ft.format.control import SPELLINGS, spell
+from gemma4_ft.format.control import SPELLINGS, mark, spell
 from tests.support.conversations import trees_of
 
 Q, EMPTY = '<|"|>', "<|channel>thought\n<channel|>"
@@ -183,3 +183,12 @@ def test_a_tree_is_linear_in_its_conversation():
         return len(trees_of([{"messages": messages}], "tiny")[0].ids)
 
     assert size(200) < 10.5 * size(20)
+
+
+def test_a_step_of_exactly_max_length_is_kept():
+    messages = user(), model("A"), user("And?"), model("B")
+    length = len(
+        Checkpoint("tiny").tokenizer.ids(mark(f"{ASK}A<turn|>\n<|turn>user\nAnd?<turn|>\n<|turn>model\nB<turn|>"))
+    )
+    assert rows(*messages, max_length=length, overlong="drop") == rows(*messages)
+    assert rows(*messages, max_length=length - 1, overlong="drop") == [f"{ASK}«A<turn|>»"]

@@ -39,7 +39,7 @@ def pair(checkpoint, tmp_path_factory):
         folder, adapter = checkpoint(size), tmp_path_factory.mktemp("adapter")
         torch.manual_seed(0)
         model = load_model(Checkpoint(folder), torch.float32)
-        settings = {key: dict(value) if key == "rank_pattern" else value for key, value in lora}
+        settings = {key: dict(value) if key.endswith("_pattern") else value for key, value in lora}
         model = randomize_adapters(add_adapters(model, LoraConfig(r=4, lora_alpha=8, **settings), experts))
         place(model, torch.device("cpu"), quantize)
         save_adapter(model, adapter)
@@ -121,6 +121,7 @@ def test_four_bits_equal_plain_transformers_on_the_unpacked_weights(pair, size):
     [
         (("use_dora", True),),
         (("use_rslora", True), ("rank_pattern", (("k_proj", 2), ("up_proj", 6)))),
+        (("alpha_pattern", ((r"layers\.1\.mlp\.up_proj", 40),)),),
         (("target_modules", r".*(\.3\.mlp\.up|[qv])_proj"),),
     ],
 )

@@ -20,6 +20,7 @@ from gemma4_ft.evaluate.local import losses_by_kind
 from gemma4_ft.format.options import Author
 from gemma4_ft.model.adapters import add_adapters
 from gemma4_ft.model.served import Served, open_model
+from gemma4_ft.report.evaluation import evaluation_lines
 from tests.support.conversations import chat_record, read_jsonl, records, write_jsonl
 from tests.support.models import load_plain
 
@@ -170,6 +171,8 @@ def test_a_servers_replies_are_scored_like_local_ones(learnt, server, tmp_path):
     assert (counts["right_tool"], counts["right_arguments"]) == ((3, 6), (2, 6))
     assert [example["place"][-9] for example in result["worst"]] == list("36425")
     assert "cannot parse" in result["warnings"][0]
+    (line,) = (line for line in evaluation_lines(result) if line.startswith("Stops"))
+    assert line.split() == ["Stops", "66.7%", "4/6", "[30-90]"]  # Wilson's interval is 0.300 to 0.903
 
 
 def test_steps_whose_prompt_the_server_counts_otherwise_are_counted(learnt, server):

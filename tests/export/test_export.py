@@ -54,6 +54,16 @@ def test_the_exported_template_gives_training_prompts_with_no_flag(options, chec
             assert tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False) == expected
 
 
+@pytest.mark.parametrize(("trained", "flag", "thinks"), [("on", "--no-thinking", False), ("off", "--thinking", True)])
+def test_a_flag_overrules_the_runs_thinking_in_the_template(
+    cli, checkpoint, random_run, tmp_path, trained, flag, thinks
+):
+    run, _ = random_run(checkpoint("tiny"), recipe={"format": {"thinking": trained}})
+    assert cli("export", run.folder, "-o", tmp_path / "out", flag).exit_code == 0
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "out")
+    assert ("<|think|>" in tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False)) == thinks
+
+
 def test_an_older_template_is_replaced_by_the_one_that_training_used(checkpoint, random_run, tmp_path):
     base = shutil.copytree(checkpoint("tiny"), tmp_path / "base")
     (base / "chat_template.jinja").write_text("{{ messages }}")

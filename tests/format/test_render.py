@@ -1,18 +1,21 @@
-"""Our steps against the yardstick, which is built on Google's template alone."""
+"""Our steps against Google's template, and against the outside yardstick, which is built on it alone."""
 
 import json
+import shutil
 from functools import cache
 from itertools import product
 
 import pytest
 from datasets import load_dataset
 from tokenizers import Tokenizer
+from transformers import AutoTokenizer
 
 from gemma4_ft import FormatOptions, convert_data, render
 from tests.support.conversations import read_jsonl, records, write_jsonl
 
 WORKLOADS = ("instruct", "chat", "tools", "shared_tools", "agent", "reasoning")
 FAMILIES = {"E2B": "small", "31B": "large"}
+EMPTY = "<|channel>thought\n<channel|>"
 
 
 @pytest.fixture(scope="module")
@@ -78,30 +81,60 @@ def test_clean_messages_mean_to_the_yardstick_what_the_input_means(serving_view,
         assert list(serving_view(after, "large")) == list(serving_view(before, "large"))
 
 
-def test_whole_text_is_what_the_template_gives(hub, tmp_path):
-    from transformers import AutoTokenizer
+@pytest.fixture(params=["own", "published"])
+def folder_of(request):
+    """Maps a size to its small files. Ours hold the copy of Google's template that trl ships."""
+    return request.getfixturevalue("checkpoint") if request.param == "own" else request.getfixturevalue("hub").get
 
-    rows = records(100)
+
+def plain_records(count):
+    """Without what the template does not know: weights, summaries, and white space around a thought."""
+    rows = records(count)
     for message in (message for row in rows for message in row["messages"]):
         for key in ("weight", "thought_summary"):
             message.pop(key, None)
         if "reasoning_content" in message:
             message["reasoning_content"] = message["reasoning_content"].strip()
+    return rows
+
+
+def thinks(row):
+    return any("reasoning_content" in message for message in row["messages"])
+
+
+@pytest.mark.parametrize(("size", "preserve"), list(product(FAMILIES, [False, True])))
+def test_every_prompt_is_what_the_template_gives_for_the_messages_before_it(checkpoint, size, preserve):
+    tokenizer = AutoTokenizer.from_pretrained(checkpoint(size))
+    for row in plain_records(40):
+        messages, settings = row["messages"], {"enable_thinking": thinks(row), "preserve_thinking": preserve}
+        places = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
+        steps = render(row, checkpoint(size), FormatOptions(preserve_thinking=preserve))
+        for place, step in zip(places, steps, strict=True):
+            expected = tokenizer.apply_chat_template(
+                messages[:place], row.get("tools"), tokenize=False, add_generation_prompt=True, **settings
+            )
+            if thinks(row) and "reasoning_content" not in messages[place]:  # its empty channel is context
+                expected = expected.removesuffix("<|channel>thought\n") + EMPTY
+            assert step.prompt == expected
+
+
+def test_whole_text_is_what_the_template_gives(folder_of, tmp_path):
+    rows = plain_records(100)
     convert_data(rows, tmp_path / "text.jsonl", "google/gemma-4-E2B-it", "text")
-    tokenizer = AutoTokenizer.from_pretrained(hub["E2B"])
+    tokenizer = AutoTokenizer.from_pretrained(folder_of("E2B"))
     for row, written in zip(rows, read_jsonl(tmp_path / "text.jsonl"), strict=True):
-        settings = {"enable_thinking": any("reasoning_content" in message for message in row["messages"])}
-        expected = tokenizer.apply_chat_template(row["messages"], row.get("tools"), tokenize=False, **settings)
-        assert written["text"] == expected
+        settings = {"tokenize": False, "enable_thinking": thinks(row)}
+        assert written["text"] == tokenizer.apply_chat_template(row["messages"], row.get("tools"), **settings)
 
 
 @pytest.mark.parametrize(
     ("size", "has"), [("E2B", False), ("E4B", False), ("12B", True), ("26B-A4B", True), ("31B", True)]
 )
-def test_only_the_larger_sizes_get_the_empty_channel_by_name_and_by_template(hub, size, has):
-    for model in (f"google/gemma-4-{size}-it", hub[size]):
+def test_only_the_larger_sizes_get_the_empty_channel_by_name_by_template_and_by_config(folder_of, tmp_path, size, has):
+    shutil.copy(folder_of(size) / "config.json", tmp_path)  # a base model has no template
+    for model in (f"google/gemma-4-{size}-it", folder_of(size), tmp_path):
         (step,) = render({"prompt": "Hi", "completion": "Hello."}, model)
-        assert step.prompt.endswith("<|turn>model\n" + "<|channel>thought\n<channel|>" * has)
+        assert step.prompt.endswith("<|turn>model\n" + EMPTY * has)
 
 
 def test_render_reads_a_file_of_tools_as_it_is_now(tmp_path):

@@ -71,6 +71,26 @@ def test_sampling_varies_and_never_gives_a_suppressed_token(checkpoint, random_r
     assert len(set(tokens)) > 3 and min(tokens) >= 300
 
 
+@torch.no_grad()
+def test_sampling_draws_from_the_distribution_of_plain_transformers(checkpoint, random_run, monkeypatch):
+    """The soft cap keeps the order of the logits, so no greedy test can see it."""
+    _, model = random_run(checkpoint("E2B"))
+    generator = Generator(model, Checkpoint("tiny").tokenizer, temperature=4.0)
+    generator.model.generation_config.update(top_k=20, top_p=0.9, suppress_tokens=None)
+    prompt, drawn_from, multinomial = [2, *range(40, 60)], [], torch.Tensor.multinomial
+    settings = {"do_sample": True, "temperature": 4.0, "return_dict_in_generate": True, "output_scores": True}
+    (scores,) = model.generate(input_ids=torch.tensor([prompt]), max_new_tokens=1, **settings).scores
+
+    def noting(probabilities, count):
+        drawn_from.append(probabilities)
+        return multinomial(probabilities, count)
+
+    monkeypatch.setattr(torch.Tensor, "multinomial", noting)
+    generator.complete([prompt], [1])
+    assert 1 < scores.isfinite().sum() < 20
+    torch.testing.assert_close(drawn_from, [scores.softmax(1)], rtol=1e-3, atol=1e-5)
+
+
 @pytest.mark.parametrize("quantize", [False, True])
 @torch.no_grad()
 def test_a_few_tokens_read_only_their_own_experts(checkpoint, random_run, quantize, monkeypatch):

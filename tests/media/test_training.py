@@ -143,7 +143,7 @@ from gemma4_ft import Gemma4Trainer, train_recipe
 step, items = Gemma4Trainer.training_step, []
 
 def spy(self, model, inputs, *rest):
-    items.append(len(inputs["plan"].inputs))
+    items.append(len(inputs["batch"].plan.inputs))
     with open(f"{self.args.output_dir}/rank{self.args.process_index}.json", "w") as file:
         json.dump(items, file)
     return step(self, model, inputs, *rest)

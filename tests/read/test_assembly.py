@@ -127,3 +127,10 @@ def test_arguments_that_are_no_object_give_a_located_error(outcome, arguments):
     (finding,) = outcome(with_arguments(arguments))[1].findings
     assert (finding.code, finding.severity) == ("bad-arguments", "error")
     assert finding.message.startswith("Message 2 calls weigh")
+
+
+def test_results_answer_calls_that_share_an_id_in_order_though_another_call_waits_before_them(read):
+    calls = calling(("a", "sound"), ("b", "weigh"), ("b", "measure"))
+    results = [result("1", tool_call_id="b"), result("2", tool_call_id="b"), result("3", tool_call_id="a")]
+    step = read([ASK, calls, *results, DONE]).steps[0]
+    assert step.results == [Result("weigh", "1"), Result("measure", "2"), Result("sound", "3")]

@@ -1,8 +1,10 @@
+import shutil
 from collections import Counter
 
 import numpy as np
 import pytest
 from datasets import Dataset
+from tokenizers import Tokenizer
 
 from gemma4_ft import FormatOptions, Gemma4Error, ReadOptions, Source, convert_data
 from gemma4_ft.encode.checkpoint import Checkpoint
@@ -38,13 +40,21 @@ def test_datasets_are_cached_by_content_and_streams_are_not_cached():
     assert load(rows[:1])[0].fingerprint != load(rows[1:])[0].fingerprint
 
 
-def test_converted_data_must_match_the_model_and_the_options(tmp_path, hub):
+def test_converted_data_must_match_the_model_and_the_options(tmp_path, checkpoint):
     convert_data(records(3), tmp_path / "tree", "tiny", "tree", FormatOptions(thinking="off"))
     assert len(load(tmp_path / "tree")[0].table) == 3
     with pytest.raises(Gemma4Error, match="another value of thinking"):
         load(tmp_path / "tree", thinking="on")
-    with pytest.raises(Gemma4Error, match="Convert it again"):
-        load_trees(Source(tmp_path / "tree"), Checkpoint(hub["E2B"]))
+
+    other_tokens = shutil.copytree(checkpoint("tiny"), tmp_path / "model")
+    library = Tokenizer.from_file(str(other_tokens / "tokenizer.json"))
+    library.add_tokens(["<port>"])
+    library.save(str(other_tokens / "tokenizer.json"))
+    other_format = checkpoint("31B")  # the same tokenizer, and the empty channel
+    for model in (other_tokens, other_format):
+        with pytest.raises(Gemma4Error, match="Convert it again"):
+            load_trees(Source(tmp_path / "tree"), Checkpoint(model))
+    assert len(load_trees(Source(tmp_path / "tree"), Checkpoint(checkpoint("E2B"))).table) == 3
 
 
 def test_the_cache_tells_apart_each_way_of_reading(tmp_path):

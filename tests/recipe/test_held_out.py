@@ -72,6 +72,16 @@ def test_only_a_strict_prefix_makes_common_steps_count_once(load, conversations,
     assert weights(load([chat_record(*each.split()) for each in conversations], eval_data=None).train) == expected
 
 
+@pytest.mark.parametrize(
+    ("other", "count"), [({}, 1), ({"weight": 2}, 2), ({"format": {"system": "Be brief."}}, 2)], ids=str
+)
+def test_sources_are_one_log_only_with_the_same_weight_and_format(tmp_path, other, count):
+    short, long = (write_jsonl(tmp_path / f"{texts}.jsonl", [chat_record(*texts)]) for texts in ("qa", "qarb"))
+    sources = [{"path": str(short)}, {"path": str(long), **other}]
+    data = load_data(make_recipe({"model": "tiny", "data": sources, "eval_data": None, "output": "x"}), TINY)
+    assert weights(data.train) == {"a": count, "b": 1}
+
+
 def test_a_step_that_the_prefix_switches_off_is_trained_in_the_longer_record(load):
     rows = [chat_record(*"qarb"), chat_record(*"qarbsc")]
     rows[0]["messages"][1]["weight"] = 0

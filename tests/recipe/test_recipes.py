@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 from types import SimpleNamespace
 
 import jsonschema
@@ -7,6 +8,8 @@ import pytest
 import yaml
 
 from gemma4_ft import Gemma4Error, MemoryOptions, parse_completion, plan_recipe, train_recipe
+from gemma4_ft.check.shapes import Shape
+from gemma4_ft.encode.tiny import tiny_folder
 from gemma4_ft.engine.memory import GIB
 from gemma4_ft.files import bundled
 from gemma4_ft.recipe.presets import bundled_names, load_recipe
@@ -168,8 +171,28 @@ def test_report_to_reaches_tensorboard(tmp_path):
     assert [event.value for event in logged] == pytest.approx([entry["loss"] for entry in run.history()])
 
 
-def test_a_dry_run_needs_no_weights_and_says_what_would_fit(cli, hub, tmp_path):
-    command = ("train", "chat", f"model={hub['31B']}", f"output={tmp_path / 'run'}", "--dry-run", "--memory", "24GB")
+@pytest.fixture(params=["own", "published"])
+def full_size(request, tmp_path):
+    """Maps a size to a folder with its real widths, and no weights."""
+
+    def own(size):
+        folder = shutil.copytree(tiny_folder(), tmp_path / size, ignore=shutil.ignore_patterns("*.safetensors"))
+        Shape(size).config().save_pretrained(folder)
+        return folder
+
+    return own if request.param == "own" else request.getfixturevalue("hub").get
+
+
+def test_a_dry_run_needs_no_weights_and_says_what_would_fit(cli, full_size, tmp_path):
+    command = (
+        "train",
+        "chat",
+        f"model={full_size('31B')}",
+        f"output={tmp_path / 'run'}",
+        "--dry-run",
+        "--memory",
+        "24GB",
+    )
     too_big, fits = cli(*command), cli(*command, "quantize=4bit")
     assert (too_big.exit_code, "would fit with quantize=4bit" in too_big.stderr, fits.exit_code) == (1, True, 0)
     assert re.search(
@@ -182,6 +205,6 @@ def test_a_dry_run_needs_no_weights_and_says_what_would_fit(cli, hub, tmp_path):
     ("size", "longest", "gib"),
     [("E2B", 2048, 4), ("E4B", 2048, 6), ("26B-A4B", 2048, 16), ("31B", 2048, 22), ("31B", 16384, 40)],
 )
-def test_there_is_a_plan_within_the_documented_memory(hub, size, longest, gib):
-    overview = plan_recipe("chat", [f"model={hub[size]}", "quantize=4bit", "memory.limit=80GB"])
+def test_there_is_a_plan_within_the_documented_memory(full_size, size, longest, gib):
+    overview = plan_recipe("chat", [f"model={full_size(size)}", "quantize=4bit", "memory.limit=80GB"])
     assert overview.footprint.plan(gib * GIB, longest, MemoryOptions()).total <= gib * GIB

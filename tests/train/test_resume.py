@@ -35,13 +35,21 @@ def job(tmp_path_factory):
 def train_elsewhere(recipe, folder):
     """Children of a server that has imported everything start at once."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["gemma4_ft.train.job", "gemma4_ft.cli"])
+    context.set_forkserver_preload(
+        [
+            "gemma4_ft.train.job",
+            "gemma4_ft.train.trainer",
+            "gemma4_ft.cli",
+            "transformers.models.gemma4.modeling_gemma4",
+        ]
+    )
     process = context.Process(target=exec, args=(_RUN, {"arguments": ["train", str(recipe), f"output={folder}"]}))
     process.start()
     return process
 
 
-_RUN = "from gemma4_ft.cli import main; main(arguments)"
+# A child that collects garbage among the server's objects would copy every page that they lie on.
+_RUN = "import gc; gc.freeze(); from gemma4_ft.cli import main; main(arguments)"
 
 
 def wait_until(condition, process):
@@ -63,7 +71,7 @@ def assert_same(folder, whole):
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 def test_a_run_killed_at_random_moments_ends_with_the_same_adapter(job, tmp_path):
     (recipe, whole), run, rng, kills = job, Run(tmp_path), random.Random(0), 0
-    while not run.finished:
+    while kills < 4 and not run.finished:  # twice in training, twice while saving
         process, before = train_elsewhere(recipe, tmp_path), run.checkpoints()
         wait_until(lambda before=before: run.checkpoints()[-1:] != before[-1:], process)
         if kills % 2:
@@ -75,6 +83,8 @@ def test_a_run_killed_at_random_moments_ends_with_the_same_adapter(job, tmp_path
         kills += 1
         assert load_file(run.checkpoints()[-1] / "adapter_model.safetensors")
     assert kills > 2
+    if not run.finished:
+        train_recipe(recipe, [f"output={tmp_path}"])
     assert_same(tmp_path, whole)
 
 
@@ -95,9 +105,9 @@ def test_a_signal_saves_first(job, tmp_path, monkeypatch, number):
 
 
 def test_a_run_that_died_after_its_last_checkpoint_trains_no_further(job, tmp_path):
-    recipe, whole = job
-    train_recipe(recipe, [f"output={tmp_path}"]).adapter.rename(tmp_path / ".gone")
-    assert_same(train_recipe(recipe, [f"output={tmp_path}"]).folder, whole)
+    (recipe, whole), run = job, shutil.copytree(job[1].folder, tmp_path / "run")
+    shutil.rmtree(run / "adapter")
+    assert_same(train_recipe(recipe, [f"output={run}"]).folder, whole)
 
 
 def test_a_changed_recipe_or_dataset_neither_continues_nor_overwrites(cli, tmp_path):

@@ -75,9 +75,9 @@ def test_other_trainers_refuse_a_tree(checkpoint, tmp_path):
         )
 
 
-@pytest.mark.parametrize("size", ["E2B", "31B"])
-def test_plain_peft_on_the_full_class_gives_the_logits_of_training(checkpoint, tmp_path, size):
-    folder = checkpoint(size, real_tokenizer=True)
+@pytest.mark.parametrize(("size", "real_tokenizer"), [("E2B", False), ("31B", False), ("E2B", True)])
+def test_plain_peft_on_the_full_class_gives_the_logits_of_training(checkpoint, tmp_path, size, real_tokenizer):
+    folder = checkpoint(size, real_tokenizer)
     model = load_model(Checkpoint(folder), torch.float32)
     trainer = trainer_of(model, config(tmp_path, learning_rate=0.05), eval_dataset=CHATS[:2])
     before = trainer.evaluate()["eval_loss"]
@@ -209,3 +209,24 @@ def test_a_named_model_is_loaded_in_the_precision_that_the_script_asks_for(tmp_p
     assert [trainer(dtype).model.dtype for dtype in (torch.bfloat16, "float32")] == [torch.bfloat16, torch.float32]
     with pytest.raises(Gemma4Error, match="bfloat16 or float32"):
         trainer("float16")
+
+
+def test_dropout_draws_new_masks_in_each_optimizer_step(tmp_path):
+    def losses(dropout):
+        lora, args = LoraConfig(r=4, lora_dropout=dropout), config(tmp_path, learning_rate=1e-30)  # nothing moves
+        trainer = Gemma4Trainer("tiny", args, train_dataset=CHATS[:1], peft_config=lora)
+        randomize_adapters(trainer.model)
+        trainer.train()
+        return [entry["loss"] for entry in trainer.state.log_history[:2]]
+
+    (first, second), (dropped_first, dropped_second) = losses(0.0), losses(0.5)
+    assert first == pytest.approx(second, rel=1e-6)
+    assert dropped_first != pytest.approx(dropped_second, rel=1e-4)
+
+
+def test_data_seed_takes_the_place_of_seed_in_the_order_of_the_data(tmp_path):
+    def order(**seeds):
+        batches = trainer_of("tiny", config(tmp_path, **seeds)).get_train_dataloader()
+        return [tree.ids.tolist() for trees in batches for tree in trees]
+
+    assert order(seed=1, data_seed=2) == order(seed=2) != order(seed=1)
