@@ -9,6 +9,7 @@ from peft import LoraConfig
 from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from transformers import AutoModelForImageTextToText
 
 from gemma4_ft import Gemma4Error
 from gemma4_ft.encode.checkpoint import Checkpoint
@@ -19,7 +20,7 @@ from gemma4_ft.engine.plan.passes import plan_batch
 from gemma4_ft.engine.setup import make_layout
 from gemma4_ft.model.adapters import add_adapters
 from gemma4_ft.model.device import Device
-from gemma4_ft.model.loading import load_model, load_unconverted
+from gemma4_ft.model.loading import load_config, load_model, load_unconverted
 from gemma4_ft.model.placement import place
 from gemma4_ft.model.structure import MODULES
 from gemma4_ft.train import supervised
@@ -92,7 +93,8 @@ def test_the_table_on_the_host_gives_the_same_logits(checkpoint):
 
 @pytest.mark.parametrize("size", ["E2B", "12B"])
 def test_logits_over_the_whole_vocabulary_are_never_made(checkpoint, size):
-    folder, widths = checkpoint(size, real_tokenizer=True), set()
+    config, widths = load_config(Checkpoint(checkpoint(size))), set()
+    config.text_config.vocab_size = 262_144
 
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, arguments=(), settings=None):
@@ -100,9 +102,9 @@ def test_logits_over_the_whole_vocabulary_are_never_made(checkpoint, size):
             widths.update(each.shape[-1] for each in tree_leaves(result) if torch.is_tensor(each) and each.ndim > 1)
             return result
 
-    model = adapted(folder)
+    model = add_adapters(AutoModelForImageTextToText.from_config(config, dtype=torch.float32), LoraConfig(r=4))
     with Watch():
-        step(model, folder)
+        step(model, checkpoint(size))
     assert max(widths) == head.tile_elements(on_cpu=True) // head.ROWS < 262_144 / 50
 
 
