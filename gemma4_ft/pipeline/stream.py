@@ -1,6 +1,6 @@
 """Run work over a stream of records in input order, on every core once the input proves large."""
 
-__lazy_modules__ = ["loky", "tqdm"]
+__lazy_modules__ = ["concurrent.futures", "loky", "multiprocessing", "pickle", "tqdm"]
 
 import multiprocessing
 import os
@@ -28,6 +28,7 @@ type Work[T] = Callable[[int, Record, Notes], T | None]
 _CHUNK_BYTES, _CHUNK_RECORDS = 1 << 20, 1000
 _CHUNK_DECODED = 128  # their size is not known, and they may hold pictures
 _SECONDS_ALONE, _MOST_WORKERS = 0.2, 16
+_SECONDS_WITHOUT_BAR = 1  # a shorter job does not even import tqdm
 
 
 class Outcome[T](Struct):
@@ -41,13 +42,17 @@ def process[T](
     sources: Any, work: Work[T], workers: int | None = None, progress: bool = False
 ) -> Generator[Outcome[T]]:
     outcomes = _outcomes(_chunks(read_records(sources)), work, workers)
-    if not progress:
-        for _, chunk in outcomes:
-            yield from chunk
+    deadline = time.monotonic() + _SECONDS_WITHOUT_BAR
+    done = records = 0
+    for size, chunk in outcomes:
+        yield from chunk
+        done, records = done + size, records + len(chunk)
+        if progress and time.monotonic() > deadline:
+            break
+    else:
         return
 
-    with tqdm(total=source_size(sources), unit="B", unit_scale=True, delay=1, leave=False, mininterval=0.5) as bar:
-        records = 0
+    with tqdm(total=source_size(sources), initial=done, unit="B", unit_scale=True, leave=False, mininterval=0.5) as bar:
         for size, chunk in outcomes:
             yield from chunk
             records += len(chunk)
