@@ -5,6 +5,7 @@ text, so a tokenizer with just those merges gives the same ids, and is built in 
 """
 
 from collections.abc import Iterator
+from itertools import batched
 
 import msgspec
 import numpy as np
@@ -22,15 +23,21 @@ class _Merge(msgspec.Struct, array_like=True, frozen=True, gc=False):
     right: str
 
 
+def _merges(listed: msgspec.Raw) -> Iterator[_Merge]:
+    """Decoded a few at a time, which is faster than holding them all."""
+    for batch in batched(msgspec.json.decode(listed, type=list[msgspec.Raw]), 2048):
+        merges: list[Json] = msgspec.json.decode(b"[" + b",".join(batch) + b"]", type=list[_Merge | str])
+        if isinstance(merges[0], str):  # older files join each pair with a space
+            merges = [_Merge(*merge.split(" ")) for merge in merges]
+        yield from merges
+
+
 class Reference:
     def __init__(self, parts: dict[str, Json], model: dict[str, msgspec.Raw], vocabulary: dict[str, int]) -> None:
         """`parts` are the top-level entries of a tokenizer.json without special tokens, padding or truncation."""
         self._parts, self._model, self._vocabulary = parts, model, vocabulary
         self._splitter = self._build({}, [], [])
-        merges: list[Json] = msgspec.json.decode(self._model["merges"], type=list[_Merge | str])
-        if merges and isinstance(merges[0], str):  # older files join each pair with a space
-            merges = [_Merge(*merge.split(" ")) for merge in merges]
-        hashes = np.fromiter(map(hash, merges), np.int64, len(merges))
+        hashes = np.fromiter(map(hash, _merges(model["merges"])), np.int64)
         self._ranks = hashes.argsort()
         self._sorted_hashes = hashes[self._ranks]
 
