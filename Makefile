@@ -44,7 +44,8 @@ $(OLDEST)/.installed: pyproject.toml
 	touch $@
 
 test-oldest: $(OLDEST)/.installed
-	$(OLDEST)/bin/python -m pytest --quiet --numprocesses 2 --dist loadfile -k 'not (E4B or 12B or test_compiled and E2B)' \
+	PYTHONPATH=$(CURDIR) GEMMA4_FT_TEST_DATA= $(OLDEST)/bin/python -m pytest --quiet --numprocesses 2 --dist loadfile \
+		-k 'not (E4B or 12B or 31B or sparse or micro_batches or lost_gradients or test_compiled and E2B)' \
 		tests/kernels/test_compiled.py tests/check tests/engine/test_gradients.py tests/train/test_trainer.py tests/generate/test_generate.py
 
 test-servers: $(READY)

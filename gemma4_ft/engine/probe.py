@@ -34,6 +34,7 @@ from gemma4_ft.model.structure import base_model
 _TOLERANCE = 0.05
 """A broken kernel is off by far more. Rounding in bf16, or a token that goes to another expert, can come close."""
 _TIMES_THE_NOISE = 4
+_EVERY_LAYER = 1000
 
 
 class _Size(NamedTuple):
@@ -73,7 +74,6 @@ def probe(model: nn.Module, device: Device, paths: FastPaths, text: np.ndarray) 
         refused: dict[str, str] = {}
         if trial.fault(paths):
             paths, refused = _one_by_one(trial, paths)
-        trial.build_other_graphs(paths)
     return Verdict(paths, trial.errors[paths], time.perf_counter() - started, refused)
 
 
@@ -107,19 +107,22 @@ class _Trial:
             self._faults[paths] = self._judge(paths)
         return self._faults[paths]
 
-    def build_other_graphs(self, paths: FastPaths) -> None:
+    def _build_other_graphs(self, engine: Engine) -> None:
         """Those of evaluation, and of dropout."""
-        if not paths.compile and not paths.flex_attention:
-            return
-        engine = Engine(self.model, self.device, paths)
         engine.log_probs(self.plan)
-        if any(map(drops, self.model.train().modules())):
-            engine.backward(self.plan, self.weights)
+        try:
+            if any(map(drops, self.model.train().modules())):
+                engine.backward(self.plan, self.weights)
+        finally:
+            self.model.eval()
 
     def _judge(self, paths: FastPaths) -> str | None:
         error, failure = float("inf"), "it fails on another rank."
         try:
-            log_probs = Engine(self.model, self.device, paths, recomputed=10**6).backward(self.plan, self.weights)
+            engine = Engine(self.model, self.device, paths, recomputed=_EVERY_LAYER)
+            if paths.compile or paths.flex_attention:
+                self._build_other_graphs(engine)
+            log_probs = engine.backward(self.plan, self.weights)
             error = result_error(Result.of(self.model, log_probs), self.expected)
             failure = "its gradients, or those of transformers, are not finite."
         except Exception as raised:  # compilers and drivers have no one kind of error

@@ -41,7 +41,7 @@ class Projection(NamedTuple):
     def __call__(self, x: Tensor, dropout_keys: Tensor | None) -> Sequence[Tensor]:
         """The output of each member."""
         (first, *others), adapter = self.weights, self.adapter
-        dropping = dropout_keys is not None and bool(self.dropouts)
+        dropping = dropout_keys is not None and len(self.dropouts) > 0
         if adapter is not None and isinstance(first, Tensor) and not others and not dropping:
             return self._split(_LoraProduct.apply(x, first, *adapter))
 
