@@ -116,6 +116,7 @@ class Engine:
         hidden = towers.merge(decoder.module.embed_tokens(inputs.ids), current.media)
         rows = None if inputs.table_rows is None else inputs.table_rows.index_select(0, inputs.table_index)
         tokens = decoder.tokens(hidden, inputs.positions, rows, inputs.dropout_keys)
+        del rows  # as large as the hidden states of several layers
         # So that the first layer, and a fill pass, can use the graphs of all the others.
         hidden.requires_grad_()
         with torch.enable_grad():

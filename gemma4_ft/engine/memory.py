@@ -139,7 +139,8 @@ class Footprint:
         kept = self.layers[: len(self.layers) - recomputed]
         carried = longest if carry else 0
         per_layer_inputs = getattr(self.config, "hidden_size_per_layer_input", 0) * len(self.layers) * self.value_bytes
-        saved = sum(layer.saved for layer in kept) + recomputed * hidden_bytes + per_layer_inputs
+        # Those stand three times: as looked up, as projected, and for the rows of the layers that share keys.
+        saved = sum(layer.saved for layer in kept) + recomputed * hidden_bytes + 3 * per_layer_inputs
 
         backward = max(
             budget * (layer.working + (layer.saved if index >= len(kept) else 0))
