@@ -8,6 +8,7 @@ import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 
+import torch
 from transformers import AutoTokenizer
 
 from benchmarks.common import published, scratch, table, workload
@@ -30,13 +31,15 @@ TOY_WIDTH, SHORT_ROW, REPEATS = 128, 24, 12
 
 def host_time() -> Iterator[Sequence[str]]:
     """At the real depth and toy widths, arithmetic costs next to nothing, and what is left is the host's work."""
-    tokenizer = AutoTokenizer.from_pretrained(tiny_folder())
+    tokenizer, threads = AutoTokenizer.from_pretrained(tiny_folder()), torch.get_num_threads()
+    torch.set_num_threads(1)  # one thread feeds a GPU, and waking others for each toy product is not that work
     for size in ("E2B", "31B"):
         shape = Shape(size, narrow=TOY_WIDTH)
         model, tree = with_adapters(shape.model(device=Device.best().where)), worst_case(SHORT_ROW, shape.vocabulary)
         ours, _ = time_ours(model, tokenizer, [[tree]] * REPEATS, compile=True)
         theirs = time_trl(model, tokenizer, [rows_per_step([tree])] * REPEATS, batch=1, checkpointing=0)
         yield size, f"{1000 * ours.seconds:.0f}", f"{1000 * theirs.seconds:.0f}", f"{ours.seconds / theirs.seconds:.2f}"
+    torch.set_num_threads(threads)
 
 
 def launches() -> Iterator[Sequence[str]]:
