@@ -3,6 +3,7 @@
 python -m benchmarks.host [time] [launches] [compilation]
 """
 
+import math
 import os
 import subprocess
 import sys
@@ -26,7 +27,7 @@ from gemma4_ft.model.sizes import VOCABULARY
 from gemma4_ft.recipe.memory_options import MemoryOptions
 from gemma4_ft.train import supervised
 
-TOY_WIDTH, SHORT_ROW, REPEATS = 128, 24, 12
+TOY_WIDTH, SHORT_ROW, REPEATS, ROUNDS = 128, 24, 10, 3
 
 
 def host_time() -> Iterator[Sequence[str]]:
@@ -36,9 +37,11 @@ def host_time() -> Iterator[Sequence[str]]:
     for size in ("E2B", "31B"):
         shape = Shape(size, narrow=TOY_WIDTH)
         model, tree = with_adapters(shape.model(device=Device.best().where)), worst_case(SHORT_ROW, shape.vocabulary)
-        ours, _ = time_ours(model, tokenizer, [[tree]] * REPEATS, compile=True)
-        theirs = time_trl(model, tokenizer, [rows_per_step([tree])] * REPEATS, batch=1, checkpointing=0)
-        yield size, f"{1000 * ours.seconds:.0f}", f"{1000 * theirs.seconds:.0f}", f"{ours.seconds / theirs.seconds:.2f}"
+        ours = theirs = math.inf
+        for _ in range(ROUNDS):  # in turns, so that a slow spell of the machine cannot fall on one side
+            ours = min(ours, time_ours(model, tokenizer, [[tree]] * REPEATS, compile=True)[0].seconds)
+            theirs = min(theirs, time_trl(model, tokenizer, [rows_per_step([tree])] * REPEATS, 1, 0).seconds)
+        yield size, f"{1000 * ours:.0f}", f"{1000 * theirs:.0f}", f"{ours / theirs:.2f}"
     torch.set_num_threads(threads)
 
 
