@@ -113,7 +113,7 @@ def time_plain(model: Any, steps: Sequence[list[Batch]]) -> Timing:
             optimizer.step()
             optimizer.zero_grad()
             marks.append(clock(DEVICE))
-    return Timing(fmean(np.diff(marks)), 0, 0, losses)
+    return Timing(fmean(np.diff(marks)), 0, 0, losses, 0)
 
 
 def measure(model: Any, shape: Shape, name: str, size: int, steps: int, batch_sizes: list[int]) -> Iterator[list[str]]:

@@ -1,7 +1,8 @@
 """What runs the batches of a trainer: a memory plan, the fast paths that passed their probe, and the engine."""
 
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,13 +67,14 @@ class Runner:
             memory = footprint.plan(capacity(memory, device, in_use), extent.longest_step, memory)
             say(self.device_line())
         self._use(memory)
+        self.engine = Engine(model, device)
 
     def device_line(self) -> str:
         return self.paths.describe(self.device, base_model(self.model).lm_head.weight.dtype)
 
     def start(self, text: np.ndarray) -> None:
         """Take the model as it is now. The first time, prove the fast paths on it, with these ids of real text."""
-        if self.verdict is None:
+        if self.verdict is None and any(weight.requires_grad for weight in self.model.parameters()):
             self.verdict = probe(self.model, self.device, self.paths, text)
             self._say("\n".join(self.verdict.lines()))
             if self.verdict.refused:  # the plain paths need more memory
@@ -80,7 +82,18 @@ class Runner:
                 self._say(self.device_line())
                 self._use(self._footprint().plan(self.memory.total, self._extent.longest_step, self._options))
             self.device.release_cache()
-        self.engine = Engine(self.model, self.device, self.paths, self.memory.recomputed)
+        # Nothing is proven while the adapter is switched off, so the plain paths serve until then.
+        self.engine = Engine(self.model, self.device, self.paths if self.verdict else FastPaths())
+
+    @contextmanager
+    def own_engine(self, text: np.ndarray) -> Iterator[None]:
+        """As `start`, but afterwards a training run that this interrupts gets its engine back."""
+        before = self.engine
+        self.start(text)
+        try:
+            yield
+        finally:
+            self.engine = before
 
     def prepare(self, trees: Sequence[Tree], seed: int = 0) -> Batch:
         """All the host's work for a batch. Another thread may do it while the batch before runs."""
@@ -93,6 +106,7 @@ class Runner:
         while True:
             if batch.layout is not self.layout:
                 batch = self.prepare(batch.trees, batch.plan.seed)
+            self.engine.recomputed = self.memory.recomputed
             try:
                 return objective(self.engine, batch.plan, batch.trees)
             except torch.OutOfMemoryError:
@@ -102,7 +116,6 @@ class Runner:
             gc.collect()  # outside the handler, whose traceback holds the activations
             self.device.release_cache()
             self._use(smaller)
-            self.engine.recomputed = smaller.recomputed
             self._say(f"warning: The device ran out of memory, so the batch runs again with less: {smaller}.")
 
     def _use(self, memory: MemoryPlan) -> None:

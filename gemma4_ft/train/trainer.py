@@ -4,11 +4,11 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
 from itertools import batched
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 import torch
 from peft import LoraConfig
 from torch import Tensor, nn
@@ -18,7 +18,6 @@ from trl import SFTConfig
 
 from gemma4_ft.encode.tree import Tree
 from gemma4_ft.engine.memory import MemoryPlan
-from gemma4_ft.engine.swaps import swap_attribute
 from gemma4_ft.errors import Gemma4Error, UsageError
 from gemma4_ft.format.options import FormatOptions
 from gemma4_ft.model.device import Device
@@ -116,16 +115,15 @@ class Gemma4Trainer(AdapterUploads):
         self._ahead: tuple[Iterator[Any], Future[Batch | None]] | None = None
         self._since_log: Counter[str] = Counter()
         self._clock = time.perf_counter()
-        self._training = False
 
     def train(self, *arguments: Any, **settings: Any) -> Any:
-        self._start()
-        with ExitStack() as undo:
-            swap_attribute(self, "_training", True, undo)
-            # `Trainer` calls it after each optimizer step, and the model's own would walk through every module.
-            self.model.zero_grad = self._zero_grad
-            undo.callback(delattr, self.model, "zero_grad")
+        self.runner.start(self._sample_ids())
+        # `Trainer` calls it after each optimizer step, and the model's own would walk through every module.
+        self.model.zero_grad = self._zero_grad
+        try:
             return super().train(*arguments, **settings)
+        finally:
+            del self.model.zero_grad
 
     def get_train_dataloader(self) -> Any:
         seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
@@ -178,21 +176,22 @@ class Gemma4Trainer(AdapterUploads):
     def evaluation_loop(self, dataloader: Any, *_: Any, metric_key_prefix: str = "eval", **__: Any) -> EvalLoopOutput:
         """The mean loss over all trained tokens."""
         started = time.perf_counter()
-        if not self._training:
-            self._start()
+        with self.runner.own_engine(self._sample_ids()):  # a callback may have switched the adapter off
+            loss = self._mean_loss(iter(dataloader))
+        self._clock += time.perf_counter() - started
+        return EvalLoopOutput(None, None, {f"{metric_key_prefix}_loss": loss}, len(dataloader.dataset))
+
+    def _mean_loss(self, batches: Iterator[list[Tree]]) -> float:
         self.model.eval()
         if hasattr(self.optimizer, "eval"):
             self.optimizer.eval()
         total, tokens = torch.zeros((), device=self.args.device), 0.0
-        batches = iter(dataloader)
         ahead = self._planner.submit(self._next_batch, batches)
         while batch := ahead.result():
             ahead = self._planner.submit(self._next_batch, batches)
             loss, count = self.runner.run(batch, supervised.summed_loss)
             total, tokens = total + loss, tokens + count
-        loss = self.accelerator.reduce(total, "sum").item() / tokens
-        self._clock += time.perf_counter() - started
-        return EvalLoopOutput(None, None, {f"{metric_key_prefix}_loss": loss}, len(dataloader.dataset))
+        return float(self.accelerator.reduce(total, "sum").item() / tokens)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs and self._since_log:
@@ -202,9 +201,8 @@ class Gemma4Trainer(AdapterUploads):
             self._clock, self._since_log = now, Counter()
         super().log(logs, start_time)
 
-    def _start(self) -> None:
-        first = next(tree for part in self._data.train for tree in part.trees())
-        self.runner.start(first.ids)
+    def _sample_ids(self) -> np.ndarray:
+        return next(tree for part in self._data.train for tree in part.trees()).ids
 
     def _next_batch(self, batches: Iterator[list[Tree]], optimizer_step: int = 0) -> Batch | None:
         trees = next(batches, None)

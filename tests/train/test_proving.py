@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from peft import LoraConfig
+from transformers import TrainerCallback
 from trl import SFTConfig
 
 from gemma4_ft import Gemma4Error, Gemma4Trainer, MemoryOptions
@@ -50,7 +51,7 @@ def every_fast_path(monkeypatch):
 def test_paths_that_agree_are_kept_and_the_probe_leaves_no_trace(tmp_path, every_fast_path, capsys):
     made = trainer(tmp_path)
     before, random_state = {name: each.clone() for name, each in made.model.state_dict().items()}, torch.get_rng_state()
-    made._start()
+    made.runner.start(np.arange(2, 99))
     assert made.runner.paths == FastPaths(compile=True, flex_attention=True)
     assert all(torch.equal(each, before[name]) for name, each in made.model.state_dict().items())
     assert all(weight.grad is None for weight in made.model.parameters())
@@ -93,6 +94,18 @@ def test_nothing_is_trained_if_the_plain_path_differs_too(tmp_path, monkeypatch)
     with pytest.raises(Gemma4Error, match=r"Even without its fast paths.*differs"):
         made.train()
     assert made.state.global_step == 0
+
+
+def test_evaluation_follows_an_adapter_that_is_switched_off_before_or_within_training(tmp_path):
+    class BaseLoss(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            with made.model.disable_adapter():
+                losses.append(made.evaluate(CHATS)["eval_loss"])
+
+    made, losses = trainer(tmp_path, callbacks=[watch := BaseLoss()]), []
+    watch.on_step_end()
+    assert relative_error(learnt(made), learnt(trainer(tmp_path))) < 1e-5
+    assert losses == [losses[0]] * 3 and made.evaluate(CHATS)["eval_loss"] < losses[0]
 
 
 def test_out_of_memory_replans_smaller_and_repeats_the_optimizer_step(tmp_path, monkeypatch, capsys):
