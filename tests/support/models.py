@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from importlib.util import find_spec
 
 import torch
 import transformers
@@ -83,6 +84,7 @@ def _write_small_files(size, folder):
         "audio_config": {"model_type": f"{shape.model_type}_audio"} if is_small or size == "12B" else None,
     }
     parts = {"feature_extractor": "AudioFeatureExtractor", "image_processor": "ImageProcessor"}
+    parts = parts if find_spec("torchvision") else {}  # without the media extra, only text is tested
     processor = {key: getattr(transformers, family + name)().to_dict() for key, name in parts.items()}
     processor["video_processor"] = {"video_processor_type": f"{family}VideoProcessor"}
     processor |= {"processor_class": f"{family}Processor", "audio_seq_length": 750, "audio_ms_per_token": 40}
