@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 
+import loky
 import pytest
 
 from gemma4_ft import FormatOptions, convert_data
@@ -68,7 +69,13 @@ def test_plain_text_refuses_data_that_spells_a_control_token(cli, tmp_path, kind
 def test_workers_give_the_same_bytes_and_findings(tmp_path, monkeypatch):
     monkeypatch.setattr(stream, "_CHUNK_RECORDS", 7)
     monkeypatch.setattr(stream, "_SECONDS_ALONE", -1)
-    monkeypatch.setattr(stream, "_is_ready", lambda started: started.result())
+    submit = loky.ProcessPoolExecutor.submit
+
+    def submit_and_wait(pool, *task):  # or this process would finish alone while the workers start
+        (future := submit(pool, *task)).result()
+        return future
+
+    monkeypatch.setattr(loky.ProcessPoolExecutor, "submit", submit_and_wait)
     data = write_jsonl(tmp_path / "data.jsonl", [*records(60), BAD, *records(20, seed=1)])
     summaries = [convert_data(data, tmp_path / str(n), "tiny", "tree", skip_invalid=True, workers=n) for n in (1, 2)]
     assert summaries[0].findings == summaries[1].findings
